@@ -1,0 +1,1 @@
+//! What operators reach over HTTP: probes, admin routes and the status page.

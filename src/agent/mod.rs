@@ -1,0 +1,1 @@
+//! One version of the rules, one replication slot, one log.

@@ -1,0 +1,1 @@
+//! The supervisor of `slotcar run`: several versions in one folder, and reloads.

@@ -1,0 +1,1 @@
+//! All that a server needs of the agents, in process or over HTTP.

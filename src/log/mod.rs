@@ -1,0 +1,1 @@
+//! The op log: frames, segments, reading and compaction.

@@ -1,0 +1,1 @@
+//! The sync wire protocol. No I/O.

@@ -1,0 +1,1 @@
+//! Sync configs: YAML and SQL to one plan, and its evaluation. No I/O.

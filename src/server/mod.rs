@@ -1,0 +1,1 @@
+//! Serves clients from the logs that a feed provides.

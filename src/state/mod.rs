@@ -1,0 +1,1 @@
+//! The agent's catalog and row index.

@@ -1,0 +1,3 @@
+//! Logs, metrics and the status that both are drawn from.
+
+pub mod status;

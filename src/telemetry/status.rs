@@ -1,0 +1,172 @@
+//! What each agent in this process says about itself. Agents write it; metrics, probes, admin
+//! routes and progress bars read it, so that none of them can disagree.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Lsn, Position};
+
+/// The statuses of this process's agents. An agent leaves it by dropping its entry.
+#[derive(Clone, Default)]
+pub struct Board(Arc<Mutex<Vec<Weak<Mutex<AgentStatus>>>>>);
+
+pub type SharedStatus = Arc<Mutex<AgentStatus>>;
+
+impl Board {
+    pub fn add(&self, status: AgentStatus) -> SharedStatus {
+        let status = Arc::new(Mutex::new(status));
+        let mut entries = self.0.lock();
+        entries.retain(|entry| entry.strong_count() > 0);
+        entries.push(Arc::downgrade(&status));
+        status
+    }
+
+    /// Oldest first. Each name stands once: while a version is rebuilt, its entry describes the
+    /// history that is being built.
+    pub fn agents(&self) -> Vec<AgentStatus> {
+        let entries = self.0.lock();
+        let live = entries.iter().filter_map(Weak::upgrade);
+        live.map(|status| status.lock().clone()).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AgentStatus {
+    /// The version's name, and the `rules_version` label of its metrics.
+    pub name: String,
+    /// The rules' fingerprint, in hex.
+    pub rules_hash: String,
+    /// Empty, like `slot_name`, until the source has been reached.
+    pub history: String,
+    pub slot_name: String,
+    pub state: VersionState,
+    /// Whether this is the version that should serve.
+    pub target: bool,
+    pub source_connected: bool,
+    /// When the agent's loop last turned. It turns at least once a second, with or without Postgres.
+    pub touched_at_ms: u64,
+    /// When the newest heartbeat that has come back through the slot, and is on disk, was sent.
+    /// Replication lag is the time since then. Before the first one it is the agent's start.
+    pub heartbeat_at_ms: u64,
+    pub checkpoint: Option<Position>,
+    pub checkpoint_at_ms: Option<u64>,
+    pub activation: Option<Position>,
+    /// When a superseded version's rollback window ends.
+    pub retires_at_ms: Option<u64>,
+    pub received_lsn: Lsn,
+    pub resume_from_lsn: Lsn,
+    pub snapshot_done: bool,
+    pub slot: Option<SlotStatus>,
+    /// Slots of this deployment that no agent holds.
+    pub orphan_slots: u64,
+    pub tables: Vec<TableStatus>,
+    /// What is wrong now. An entry goes when its cause does.
+    pub problems: Vec<Problem>,
+    pub storage_bytes: u64,
+    pub storage_available_bytes: u64,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VersionState {
+    /// Checking the source and creating the slot.
+    #[default]
+    Starting,
+    /// Building its first checkpoint.
+    Snapshotting,
+    /// Has a consistent checkpoint, and has never been active.
+    Ready,
+    Active,
+    /// Superseded, and still replicating for a rollback.
+    Standby,
+    /// Has dropped its slot.
+    Retired,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SlotStatus {
+    /// As in `pg_replication_slots`: `reserved`, `extended`, `unreserved` or `lost`.
+    pub wal_status: String,
+    pub retained_bytes: u64,
+    /// `None` when retention is unlimited.
+    pub safe_wal_bytes: Option<i64>,
+    pub confirmed_flush_lsn: Lsn,
+    /// The end of the source's WAL.
+    pub wal_end: Lsn,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TableStatus {
+    pub schema: String,
+    pub name: String,
+    /// The columns that identify a row; empty for a table with no key.
+    pub key: Vec<String>,
+    pub feeds_rows: bool,
+    pub feeds_lookups: bool,
+    pub copying: bool,
+    /// How much of the copy is done, from 0 to 1.
+    pub progress: f64,
+    pub rows_copied: u64,
+    pub rows_estimated: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub level: Level,
+    pub message: String,
+    /// What to do about it, as SQL where SQL does it.
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Warning,
+    /// No new checkpoint is made until it is mended.
+    Error,
+}
+
+impl Problem {
+    pub fn warning(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { level: Level::Warning, message: message.into(), fix: Some(fix.into()) }
+    }
+
+    pub fn error(message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { level: Level::Error, ..Self::warning(message, fix) }
+    }
+}
+
+/// Totals since the process started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    pub transactions: u64,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+    pub truncates: u64,
+    pub snapshot_rows: u64,
+    pub rereads: u64,
+    pub errors: BTreeMap<ErrorKind, u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorKind {
+    /// Reaching or querying Postgres.
+    Source,
+    /// The slot was lost, advanced or rewound, which caused a rebuild.
+    SlotLost,
+    /// Our own disk.
+    Storage,
+    /// A rule failed on a row.
+    Evaluation,
+    OversizedRow,
+    /// A marker without a valid signature.
+    Marker,
+}
