@@ -33,6 +33,7 @@ mod telemetry;
 mod codec;
 mod ids;
 mod value;
+mod yaml;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -1,0 +1,88 @@
+use super::*;
+
+fn refusal(text: &str) -> String {
+    load(text).unwrap_err().to_string()
+}
+
+#[test]
+fn every_encoding_and_line_ending_gives_the_same_text() {
+    let clean = "name: Zoë 🏁\nport: 1\n";
+    for ending in ["\n", "\r\n", "\r"] {
+        for mark in ["", "\u{feff}"] {
+            let text = format!("{mark}{}", clean.replace('\n', ending));
+            let files: [Vec<u8>; 5] = [
+                text.clone().into_bytes(),
+                text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+                text.chars().map(u32::from).flat_map(u32::to_le_bytes).collect(),
+                text.chars().map(u32::from).flat_map(u32::to_be_bytes).collect(),
+            ];
+            for file in files {
+                assert_eq!(decode(&file).unwrap(), clean);
+            }
+        }
+    }
+}
+
+#[test]
+fn another_encoding_is_refused_at_its_first_bad_byte() {
+    let error = decode(b"a: 1\r\nname: Zo\xeb\n").unwrap_err();
+    assert_eq!(error.to_string(), "line 2, column 9: this is not valid UTF-8 text; save the file as UTF-8");
+}
+
+#[test]
+fn spans_count_bytes_and_tags_are_kept() {
+    let text = "\u{feff}é: 🏁\nport: !env PS_PORT\nyes: yes\nn: !!str 1\n";
+    let root = load(text).unwrap();
+    let port = root.get("port").unwrap();
+    assert_eq!((&text[port.span.clone()], port.tag.as_deref()), ("!env PS_PORT", Some("!env")));
+    assert_eq!(root.get("yes").unwrap().as_str(), Some("yes"));
+    assert_eq!(root.get("n").unwrap().as_str(), Some("1"));
+}
+
+#[test]
+fn aliases_expand_and_own_keys_beat_merged_ones() {
+    let root = load("base: &b {x: 1, y: 2}\nuse:\n  <<: *b\n  y: 3\n").unwrap();
+    let get = |key| root.get("use").unwrap().get(key).unwrap().as_integer();
+    assert_eq!((get("x"), get("y")), (Some(1), Some(3)));
+}
+
+#[test]
+fn mistakes_are_named() {
+    assert!(refusal("a: 1\na: 2").starts_with("line 2, column 1: duplicate key `a`"));
+    assert!(refusal("a: 1\n---\nb: 2").contains("second document"));
+    assert!(refusal("a: 1\n\0b: 2").contains("U+0000"));
+    assert!(refusal("a:\n\u{a0}\u{a0}b: 2").contains("no-break space"));
+    assert!(refusal("a:\n\tb: 2").contains("not tabs"));
+    assert!(refusal("a: &a [*a]").contains("its own anchor"));
+    assert!(load("# nothing\n").unwrap().is_null());
+    assert!(load("---\na: 1\n---\n").unwrap().get("a").is_some());
+}
+
+#[test]
+fn limits_give_a_refusal() {
+    assert!(refusal(&"# padding\n".repeat(MAX_BYTES / 9)).contains("1 MiB"));
+    assert!(refusal(&"- ".repeat(100_000)).contains("64 levels"));
+    assert!(load(&"[".repeat(100_000)).is_err());
+    let chain = |link: fn(usize) -> String| (1..99).fold("a0: &a0 x\n".to_owned(), |text, n| text + &link(n));
+    assert!(refusal(&chain(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1))).contains("aliases expand"));
+    assert!(refusal(&chain(|n| format!("a{n}: &a{n} [*a{}]\n", n - 1))).contains("64 levels"));
+}
+
+#[test]
+fn near_names_are_suggested_and_far_ones_are_not() {
+    assert_eq!(nearest("priorty", ["query", "priority"]), Some("priority"));
+    assert_eq!(nearest("userid", ["id", "userId"]), Some("userId"));
+    assert_eq!(nearest("colour", ["query", "priority"]), None);
+}
+
+#[test]
+fn random_input_never_panics() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let pieces: Vec<&str> = "a~é~: ~\n~  ~- ~&a ~*a~<<~[~]~{~}~,~|~>-~'~\"~\\~!e ~#~? ~---~\t~%".split('~').collect();
+    for _ in 0..5000 {
+        let text: String = (0..random.usize(..16)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        fuzz(text.as_bytes());
+        fuzz(&(0..random.usize(..9)).map(|_| [0, 0xff, 0xfe, 0xd8, b'a'][random.usize(..5)]).collect::<Vec<u8>>());
+    }
+}
