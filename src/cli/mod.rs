@@ -1,16 +1,99 @@
 //! The command line: one file per command, each with its `Args` and a `run`.
+//!
+//! Invariant: results go to stdout and everything else to stderr. The exit code is 0 for success,
+//! 1 for a failure and 2 for bad usage.
 
+mod common;
+
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
+
+use common::{ConfigArg, runtime, stop_on_signals};
 
 /// Keeps each user's slice of a Postgres database in sync with their devices.
 #[derive(Parser)]
 #[command(name = "slotcar", version)]
-struct Cli {}
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+// Each command's help is the doc comment of its `Args`.
+#[derive(Subcommand)]
+enum Command {
+    // Run(run::Args),
+
+    // Agent(agent::Args),
+
+    // Serve(serve::Args),
+
+    // Validate(validate::Args),
+
+    // Doctor(doctor::Args),
+
+    // Status(status::Args),
+
+    // Deploy(deploy::Args),
+
+    // Health(health::Args),
+
+    // Slots(slots::Args),
+
+    // Verify(verify::Args),
+
+    // Tail(tail::Args),
+
+    // Token(token::Args),
+
+    // Sync(sync::Args),
+}
+
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        // Command::Run(args) => run::run(args),
+
+        // Command::Agent(args) => agent::run(args),
+
+        // Command::Serve(args) => serve::run(args),
+
+        // Command::Validate(args) => validate::run(args),
+
+        // Command::Doctor(args) => doctor::run(args),
+
+        // Command::Status(args) => status::run(args),
+
+        // Command::Deploy(args) => deploy::run(args),
+
+        // Command::Health(args) => health::run(args),
+
+        // Command::Slots(args) => slots::run(args),
+
+        // Command::Verify(args) => verify::run(args),
+
+        // Command::Tail(args) => tail::run(args),
+
+        // Command::Token(args) => token::run(args),
+
+        // Command::Sync(args) => sync::run(args),
+    }
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let cli = Cli::parse_from(std::env::args_os().map(long_form));
+    dispatch(cli.command).unwrap_or_else(|error| {
+        common::report(&error);
+        ExitCode::FAILURE
+    })
+}
+
+/// PowerSync spells two flags with one dash, which clap would read as a short flag and its value.
+fn long_form(arg: OsString) -> OsString {
+    match arg.to_str() {
+        Some("-c64") => "--config-base64".into(),
+        Some("-sync64") => "--sync-config-base64".into(),
+        _ => arg,
+    }
 }

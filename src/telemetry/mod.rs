@@ -1,3 +1,7 @@
 //! Logs, metrics and the status that both are drawn from.
 
+mod logging;
+pub mod metrics;
 pub mod status;
+
+pub use logging::{LogFormat, Logging, init, terminal};

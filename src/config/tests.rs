@@ -1,0 +1,185 @@
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use tracing::level_filters::LevelFilter;
+
+use super::*;
+use crate::telemetry::LogFormat;
+
+fn env(name: &str) -> Option<String> {
+    let variables = [("PS_PORT", "9000"), ("PS_ON", "TRUE"), ("PS_TOKEN", "hunter2\n"), ("HOME", "/home")];
+    variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).to_owned())
+}
+
+fn parse(text: &str) -> Config {
+    Config::parse("s.yaml", text, Path::new("/etc/app"), &env).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    Config::parse("s.yaml", text, Path::new("/etc/app"), &env).unwrap_err().to_string()
+}
+
+fn connection(keys: &str) -> String {
+    format!("replication:\n  connections:\n    - {{{keys}}}\n")
+}
+
+#[test]
+fn a_powersync_file_loads_with_one_notice() {
+    let config = parse(
+        "migrations: {disable_auto_migration: false}
+telemetry: {disable_telemetry_sharing: true, prometheus_port: 9090}
+replication:
+  connections:
+    - type: postgresql
+      uri: postgres://app:p%40ss@db.internal:6543/shop
+      sslmode: disable
+      max_pool_size: 8
+storage:
+  type: mongodb
+  uri: !env PS_MONGO_URI
+port: !env PS_PORT::number
+sync_rules: {path: sync.yaml, exit_on_error: false}
+client_auth:
+  supabase: !env PS_ON::boolean
+  jwks_uri: https://auth.example/keys
+  jwks: {keys: [{kty: oct, kid: 1, k: !env PS_PORT }]}
+  audience: [app]
+api:
+  tokens: [!env PS_TOKEN ]
+  parameters: {max_buckets_per_connection: 50}
+healthcheck: {probes: {use_http: true}}
+system: {logging: {level: verbose, format: json}}
+",
+    );
+    let source = config.source.as_ref().unwrap();
+    assert_eq!(source.public_uri(), "postgresql://db.internal:6543/shop");
+    assert_eq!((source.user.as_str(), source.password.as_ref().unwrap().expose()), ("app", "p@ss"));
+    assert_eq!((config.port, config.prometheus_port, config.exit_on_error), (9000, Some(9090), false));
+    assert_eq!(config.sync_config, Some(SyncConfigSource::File("/etc/app/sync.yaml".into())));
+    assert_eq!(config.storage_path, Path::new("/etc/app/slotcar-data"));
+    assert_eq!(config.client_auth.keys, [serde_json::json!({"kty": "oct", "kid": "1", "k": "9000"})]);
+    assert!(config.client_auth.supabase && config.api_tokens[0].matches("hunter2"));
+    assert!(!config.api_tokens[0].matches("hunter"));
+    assert_eq!((config.limits.max_buckets_per_connection, config.limits.max_parameter_query_results), (50, 10_000));
+    assert_eq!(config.probes, Probes { http: true, filesystem: false });
+    assert_eq!(config.logging, Logging { level: LevelFilter::DEBUG, format: LogFormat::Json });
+    assert_eq!(config.warnings.len(), 1, "{:?}", config.warnings);
+    assert!(config.warnings[0].starts_with("s.yaml:10:9: storage.type: slotcar needs no storage database"));
+    let debug = format!("{config:?}");
+    assert!(!debug.contains("hunter2") && !debug.contains("p@ss") && !debug.contains("kty"), "{debug}");
+}
+
+#[test]
+fn an_unknown_key_warns_with_the_one_that_was_meant() {
+    let config = parse("prot: 1\nrollback_window: 1h\nclient_auth:\n  audiance: a\ncolour: red\nx-anchors: 1\n");
+    assert_eq!(
+        config.warnings,
+        [
+            "s.yaml:1:1: unknown key `prot` is ignored; did you mean `port`?",
+            "s.yaml:2:1: unknown key `rollback_window` is ignored; did you mean `slotcar.rollback_window`?",
+            "s.yaml:4:3: unknown key `client_auth.audiance` is ignored; did you mean `audience`?",
+            "s.yaml:5:1: unknown key `colour` is ignored",
+        ]
+    );
+}
+
+#[test]
+fn every_mistake_is_reported_in_one_run_with_its_place() {
+    assert_eq!(
+        refusal("port: 80800\nslotcar:\n  rollback_window: 15\n  hots: a\napi: [a]\n"),
+        "s.yaml:1:7: port: expected a whole number from 0 to 65535
+s.yaml:3:20: slotcar.rollback_window: expected a duration with its unit, such as 500ms, 30s, 15m or 2h
+s.yaml:5:6: api: expected keys with values (`key: value`), found a list
+warning: s.yaml:4:3: unknown key `slotcar.hots` is ignored; did you mean `host`?"
+    );
+}
+
+#[test]
+fn bad_values_name_their_cause_and_show_no_secret() {
+    for (text, cause) in [
+        ("port: !env HOME".to_owned(), "start with PS_"),
+        ("port: !env PS_UNSET".to_owned(), "PS_UNSET is not set"),
+        ("port: !env PS_TOKEN::number".to_owned(), "PS_TOKEN does not hold a number"),
+        ("port: !env PS_PORT::int".to_owned(), "not ::int"),
+        ("api: {tokens: [!hunter2 a]}".to_owned(), "the only tag is `!env`"),
+        ("api: {tokens: ['']}".to_owned(), "not empty"),
+        ("slotcar: {host: 'localhost:80'}".to_owned(), "without a port"),
+        ("slotcar: {rollback_window: 15M}".to_owned(), "months"),
+        ("slotcar: {heartbeat_interval: 1m}".to_owned(), "longer than heartbeat_interval"),
+        ("slotcar: {max_row_bytes: 5 TB}".to_owned(), "KiB, MiB or GiB"),
+        ("slotcar: {tls: {certificate: a.pem}}".to_owned(), "together"),
+        ("client_auth: {jwks_uri: auth.example}".to_owned(), "https://"),
+        ("streams: {a: {query: SELECT * FROM a}}".to_owned(), "this is a sync config"),
+        (connection("type: mysql, uri: 'mysql://a'"), "only Postgres"),
+        (connection("uri: 'postgres://u:hunter2/x@h/d'"), "percent-encode"),
+        (connection("uri: 'postgres://u:12/hunter2@h/d'"), "percent-encode"),
+        (connection("uri: 'postgres://u:12#hunter2@h/d'"), "percent-encode"),
+        (connection("uri: 'postgres://u:hunter2@h'"), "no database is given"),
+        (connection("uri: 'postgres://u@h/d', sslmode: require"), "verify-full, verify-ca or disable"),
+        (connection("uri: 'postgres://u@h/d', sslmode: verify-ca"), "cacert"),
+        (connection("uri: 'postgres://u@h/d', cacert: ca.pem"), "PEM text"),
+        (connection("uri: 'postgres://u@h/d'}\n    - {uri: x"), "one database"),
+    ] {
+        let refusal = refusal(&text);
+        assert!(refusal.contains(cause) && !refusal.contains("hunter2"), "{text}: {refusal}");
+    }
+}
+
+#[test]
+fn keys_override_the_uri_and_the_uri_cannot_turn_tls_off() {
+    let config = parse(&connection("uri: 'postgresql://u:x@[::1]/d?sslmode=disable', password: 007, port: '5'"));
+    let source = config.source.unwrap();
+    assert_eq!((source.host.as_str(), source.port, source.ssl_mode), ("::1", 5, SslMode::VerifyFull));
+    assert_eq!(source.password.unwrap().expose(), "007");
+    assert!(config.warnings[0].contains("sslmode is not read"));
+    let socket = parse(&connection("uri: 'postgresql://u@%2Frun%2FPG/d'")).source.unwrap();
+    assert_eq!(socket.host, "/run/PG");
+}
+
+#[test]
+fn our_own_settings_take_units() {
+    let config = parse("slotcar: {host: '[::]', rollback_window: 1h 30m, drain_period: 0, copy_chunk_bytes: 64 KiB}");
+    assert_eq!((config.host.as_str(), config.copy_chunk_bytes), ("::", 65_536));
+    assert_eq!((config.rollback_window.as_secs(), config.drain_period), (5400, Duration::ZERO));
+}
+
+#[test]
+fn base64_wins_over_files_and_variables_over_keys() {
+    let env = |name: &str| match name {
+        "SLOTCAR_HOST" => Some("0.0.0.0".to_owned()),
+        "SLOTCAR_STORAGE_PATH" => Some("/data".to_owned()),
+        "PS_LOG_LEVEL" => Some("warn".to_owned()),
+        "POWERSYNC_SYNC_RULES_B64" => Some(STANDARD.encode("streams: {}\r\n")),
+        _ => None,
+    };
+    let text = STANDARD.encode("port: 1\nstorage: {path: a}\nsync_config: {path: b}\nsystem: {logging: {level: info}}");
+    let wrapped = format!("{}\n{}\n", &text[..30], &text[30..]);
+    let path = Some(Path::new("absent.yaml"));
+    let inputs = Inputs { path, config_base64: Some(&wrapped), sync_config_base64: None, env: &env };
+    let config = Config::load(&inputs).unwrap();
+    assert_eq!((config.host.as_str(), config.port, config.logging.level), ("0.0.0.0", 1, LevelFilter::WARN));
+    assert_eq!(config.storage_path, Path::new("/data"));
+    assert_eq!(config.sync_config.unwrap().read().unwrap(), "streams: {}\n");
+    let error = Config::load(&Inputs { config_base64: None, ..inputs }).unwrap_err();
+    assert!(error.to_string().starts_with("cannot read absent.yaml"));
+}
+
+#[test]
+fn local_means_everything_but_public_addresses() {
+    let ranges = parse("client_auth: {block_local_jwks: true, jwks_reject_ip_ranges: [8.8.8.0/24]}");
+    let rejects = |address: &str| ranges.client_auth.reject_ip_ranges.rejects(address.parse().unwrap());
+    for address in ["127.0.0.1", "10.1.2.3", "169.254.1.1", "::1", "::ffff:10.0.0.1", "fd00::1", "fe80::1", "8.8.8.8"] {
+        assert!(rejects(address), "{address}");
+    }
+    for address in ["1.1.1.1", "::ffff:1.1.1.1", "2606:4700::1"] {
+        assert!(!rejects(address), "{address}");
+    }
+}
+
+#[test]
+fn a_roster_names_its_target_among_its_versions() {
+    let roster = Roster::parse("r", "{target: 8, versions: [v7, 8]}").unwrap();
+    assert_eq!(roster, Roster { target: "8".into(), versions: vec!["v7".into(), "8".into()] });
+    for text in ["", "target: v8", "versions: [v8]", "{target: v9, versions: [v8]}", "{target: v8, versions: [v8"] {
+        assert!(Roster::parse("r", text).is_err(), "{text}");
+    }
+}

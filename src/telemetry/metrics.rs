@@ -1,0 +1,75 @@
+//! Prometheus metrics.
+//!
+//! Invariant: no label holds a user, a bucket or a table, so the number of series is bounded by the
+//! number of versions. A series that counts errors exists from the start, so `rate` sees the first.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
+
+static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::new);
+
+/// The values of `reason` in `slotcar_auth_failures_total`.
+pub const AUTH_FAILURES: [&str; 6] = ["missing", "invalid", "expired", "lifetime", "audience", "keys_unavailable"];
+/// The values of `reason` in `slotcar_resyncs_total`.
+pub const RESYNCS: [&str; 2] = ["version_switch", "unknown_history"];
+
+pub struct ServerMetrics {
+    pub connections: IntGauge,
+    pub tail_lag_seconds: Gauge,
+    /// By `rules_version`: 1 for the version that is served, and no other series.
+    pub serving_rules_info: IntGaugeVec,
+    pub sent_bytes_total: IntCounter,
+    /// By `reason`, one of [`AUTH_FAILURES`].
+    pub auth_failures_total: IntCounterVec,
+    /// By `reason`, one of [`RESYNCS`].
+    pub resyncs_total: IntCounterVec,
+}
+
+/// A server's metrics. They are exported from the first call on, so an agent has none.
+pub fn server() -> &'static ServerMetrics {
+    static SERVER: LazyLock<ServerMetrics> = LazyLock::new(|| ServerMetrics {
+        connections: register(IntGauge::new("slotcar_connections", "Open sync connections.")),
+        tail_lag_seconds: register(Gauge::new(
+            "slotcar_tail_lag_seconds",
+            "How long this server has been behind the agent of the version that it serves.",
+        )),
+        serving_rules_info: register(IntGaugeVec::new(
+            Opts::new("slotcar_serving_rules_info", "The version that this server serves."),
+            &["rules_version"],
+        )),
+        sent_bytes_total: register(IntCounter::new("slotcar_sent_bytes_total", "Bytes sent to sync clients.")),
+        auth_failures_total: by_reason("slotcar_auth_failures_total", "Refused client tokens.", &AUTH_FAILURES),
+        resyncs_total: by_reason("slotcar_resyncs_total", "Clients that had to download afresh.", &RESYNCS),
+    });
+    &SERVER
+}
+
+/// Records how long one group of commits took to reach the disk.
+pub fn observe_commit(version: &str, took: Duration) {
+    COMMITS.with_label_values(&[version]).observe(took.as_secs_f64());
+}
+
+static COMMITS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    let opts = HistogramOpts::new("slotcar_commit_duration_seconds", "Time to put a group of commits on disk.");
+    let buckets = vec![0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+    register(HistogramVec::new(opts.buckets(buckets), &["rules_version"]))
+});
+
+fn by_reason(name: &str, help: &str, reasons: &[&str]) -> IntCounterVec {
+    let counters = register(IntCounterVec::new(Opts::new(name, help), &["reason"]));
+    for reason in reasons {
+        counters.with_label_values(&[reason]);
+    }
+    counters
+}
+
+fn register<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("metric names are valid");
+    REGISTRY.register(Box::new(metric.clone())).expect("metric names are distinct");
+    metric
+}
