@@ -1,0 +1,7 @@
+//! Tests against real things: Postgres, the `slotcar` binary, and clients over the network.
+//!
+//! They share one test binary, to keep link time low. Each topic has a file.
+
+pub mod support;
+
+mod harness;
