@@ -1,1 +1,3 @@
-//! Serves clients from the logs that a feed provides.
+//! Serves sync streams to clients from the logs that a feed offers.
+
+mod reply;

@@ -1,0 +1,205 @@
+//! Writes `data` lines straight from stored ops. Every synced byte passes through here, so nothing
+//! is allocated per op.
+//!
+//! Invariant: the bytes decode to the same [`super::Data`] as serde would have written.
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+
+use super::{Encoding, OpKind, bson};
+use crate::ids::{OpId, RowKey};
+
+#[derive(Clone, Copy, Debug)]
+pub struct WireOp<'a> {
+    pub id: OpId,
+    pub kind: OpKind,
+    pub checksum: u32,
+    /// Present for a PUT or a REMOVE.
+    pub row: Option<RowRef<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RowRef<'a> {
+    pub key: RowKey,
+    pub table: &'a str,
+    pub object_id: &'a str,
+    /// The JSON text of a PUT.
+    pub data: Option<&'a [u8]>,
+}
+
+/// A line being appended to a buffer. It is whole only after [`DataLine::finish`].
+pub struct DataLine<'a> {
+    out: &'a mut Vec<u8>,
+    encoding: Encoding,
+    /// Where the BSON line, its body and its array of ops start.
+    starts: [usize; 3],
+    ops: usize,
+    last: OpId,
+}
+
+impl<'a> DataLine<'a> {
+    pub fn begin(out: &'a mut Vec<u8>, encoding: Encoding, bucket: &str, after: OpId) -> Self {
+        let mut starts = [0; 3];
+        let mut number = itoa::Buffer::new();
+        let after_text = number.format(after.0).as_bytes();
+        match encoding {
+            Encoding::Json => {
+                out.extend_from_slice(br#"{"data":{"bucket":""#);
+                escape(out, bucket.as_bytes());
+                out.extend_from_slice(br#"","after":""#);
+                out.extend_from_slice(after_text);
+                out.extend_from_slice(br#"","data":["#);
+            }
+            Encoding::Bson => {
+                starts[0] = bson::open(out);
+                bson::put_key(out, bson::DOCUMENT, "data");
+                starts[1] = bson::open(out);
+                bson::put_text(out, "bucket", bucket.as_bytes());
+                bson::put_text(out, "after", after_text);
+                bson::put_key(out, bson::ARRAY, "data");
+                starts[2] = bson::open(out);
+            }
+        }
+        Self { out, encoding, starts, ops: 0, last: after }
+    }
+
+    /// The length of the whole buffer, with whatever preceded this line.
+    pub fn buffered(&self) -> usize {
+        self.out.len()
+    }
+
+    pub fn ops(&self) -> usize {
+        self.ops
+    }
+
+    pub fn push(&mut self, op: WireOp<'_>) {
+        match self.encoding {
+            Encoding::Json => self.push_json(op),
+            Encoding::Bson => self.push_bson(op),
+        }
+        self.ops += 1;
+        self.last = op.id;
+    }
+
+    fn push_json(&mut self, op: WireOp<'_>) {
+        let (out, mut number) = (&mut *self.out, itoa::Buffer::new());
+        if self.ops > 0 {
+            out.push(b',');
+        }
+        out.extend_from_slice(br#"{"op_id":""#);
+        out.extend_from_slice(number.format(op.id.0).as_bytes());
+        out.extend_from_slice(br#"","op":""#);
+        out.extend_from_slice(name(op.kind));
+        out.extend_from_slice(br#"","checksum":"#);
+        out.extend_from_slice(number.format(op.checksum.cast_signed()).as_bytes());
+        if let Some(row) = op.row {
+            out.extend_from_slice(br#","object_type":""#);
+            escape(out, row.table.as_bytes());
+            out.extend_from_slice(br#"","object_id":""#);
+            escape(out, row.object_id.as_bytes());
+            out.extend_from_slice(br#"","subkey":""#);
+            out.extend_from_slice(&subkey(row.key));
+            match row.data {
+                Some(data) => {
+                    out.extend_from_slice(br#"","data":""#);
+                    escape(out, data);
+                    out.push(b'"');
+                }
+                None => out.extend_from_slice(br#"","data":null"#),
+            }
+        }
+        out.push(b'}');
+    }
+
+    fn push_bson(&mut self, op: WireOp<'_>) {
+        let (out, mut number) = (&mut *self.out, itoa::Buffer::new());
+        bson::put_key(out, bson::DOCUMENT, number.format(self.ops));
+        let start = bson::open(out);
+        bson::put_text(out, "op_id", number.format(op.id.0).as_bytes());
+        bson::put_text(out, "op", name(op.kind));
+        bson::put_int32(out, "checksum", op.checksum.cast_signed());
+        if let Some(row) = op.row {
+            bson::put_text(out, "object_type", row.table.as_bytes());
+            bson::put_text(out, "object_id", row.object_id.as_bytes());
+            bson::put_text(out, "subkey", &subkey(row.key));
+            match row.data {
+                Some(data) => bson::put_text(out, "data", data),
+                None => bson::put_null(out, "data"),
+            }
+        }
+        bson::close(out, start);
+    }
+
+    pub fn finish(self, has_more: bool) {
+        let (out, mut number) = (self.out, itoa::Buffer::new());
+        let last = number.format(self.last.0).as_bytes();
+        match self.encoding {
+            Encoding::Json => {
+                out.extend_from_slice(br#"],"has_more":"#);
+                out.extend_from_slice(if has_more { b"true" } else { b"false" });
+                out.extend_from_slice(br#","next_after":""#);
+                out.extend_from_slice(last);
+                out.extend_from_slice(b"\"}}\n");
+            }
+            Encoding::Bson => {
+                let [line, body, ops] = self.starts;
+                bson::close(out, ops);
+                bson::put_bool(out, "has_more", has_more);
+                bson::put_text(out, "next_after", last);
+                bson::close(out, body);
+                bson::close(out, line);
+            }
+        }
+    }
+}
+
+fn name(kind: OpKind) -> &'static [u8] {
+    match kind {
+        OpKind::Put => b"PUT",
+        OpKind::Remove => b"REMOVE",
+        OpKind::Move => b"MOVE",
+        OpKind::Clear => b"CLEAR",
+    }
+}
+
+fn subkey(key: RowKey) -> [u8; 22] {
+    let mut text = [0; 22];
+    BASE64_URL_SAFE_NO_PAD.encode_slice(key.0.to_be_bytes(), &mut text).expect("16 bytes take 22 digits");
+    text
+}
+
+/// Appends `text` as the inside of a JSON string.
+///
+/// Row data has a quote every ten bytes or so, too dense for `memchr` to pay. This copies eight bytes
+/// at a time, and takes back those from the first special one on.
+fn escape(out: &mut Vec<u8>, mut text: &[u8]) {
+    const ONES: u64 = u64::MAX / 0xff;
+    while let Some(bytes) = text.first_chunk::<8>() {
+        out.extend_from_slice(bytes);
+        let word = u64::from_le_bytes(*bytes);
+        // A borrow can flag a byte wrongly only above one that is flagged rightly.
+        let quote_or_control = (word ^ (ONES * 0x02)).wrapping_sub(ONES * 0x21);
+        let backslash = (word ^ (ONES * 0x5c)).wrapping_sub(ONES);
+        let special = (quote_or_control | backslash) & !word & (ONES * 0x80);
+        if special == 0 {
+            text = &text[8..];
+        } else {
+            let at = special.trailing_zeros() as usize / 8;
+            out.truncate(out.len() - 8 + at);
+            escape_byte(out, text[at]);
+            text = &text[at + 1..];
+        }
+    }
+    for &byte in text {
+        escape_byte(out, byte);
+    }
+}
+
+#[inline]
+fn escape_byte(out: &mut Vec<u8>, byte: u8) {
+    const HEX: &[u8; 16] = b"0123456789abcdef";
+    match byte {
+        b'"' | b'\\' => out.extend_from_slice(&[b'\\', byte]),
+        ..b' ' => out.extend_from_slice(&[b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), HEX[usize::from(byte & 15)]]),
+        _ => out.push(byte),
+    }
+}
