@@ -1,1 +1,61 @@
-//! All that a server needs of the agents, in process or over HTTP.
+//! All that a server needs of the agents, in process ([`Local`]) or over HTTP.
+//!
+//! Invariant: a server reads only logs on its own disk. A feed keeps those up to date and passes on
+//! two questions, so that losing every agent stops new data and nothing else.
+
+mod local;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub use self::local::{Local, MarkerBatch, MarkerDesk, Offer};
+use crate::ids::{ClientHash, HistoryId, Position, SourceTag};
+use crate::log::{Log, LogError};
+
+pub trait Feed: Send + Sync + 'static {
+    /// Histories come and go. A history's `Log` is replaced by another when it has been opened or fetched again.
+    fn logs(&self) -> watch::Receiver<Vec<Arc<Log>>>;
+
+    /// Where each agent's logs stand, at some time after this call. Empty if no agent is in reach.
+    fn positions(&self) -> BoxFuture<'_, Vec<AgentPosition>>;
+
+    /// Has an agent write a marker. Everything committed before the call is at or below the reply.
+    fn marker(&self, client: Option<ClientHash>) -> BoxFuture<'_, Result<Position, FeedError>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentPosition {
+    pub history: HistoryId,
+    pub source: SourceTag,
+    pub checkpoint: Option<Position>,
+    pub activation: Option<Position>,
+}
+
+impl AgentPosition {
+    fn of(log: &Log) -> Self {
+        let (header, mark) = (log.header(), log.mark());
+        Self {
+            history: header.history,
+            source: header.source,
+            checkpoint: mark.checkpoint,
+            activation: mark.activation,
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FeedError {
+    #[error("no agent that is connected to Postgres is in reach")]
+    NoAgent,
+    #[error("too many requests are waiting for a marker")]
+    Busy,
+    #[error("no agent could write a marker: {0}")]
+    Marker(String),
+    #[error("{0}")]
+    Setup(String),
+    #[error(transparent)]
+    Log(#[from] LogError),
+}

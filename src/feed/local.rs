@@ -1,0 +1,166 @@
+//! The feed of the agents in this process.
+//!
+//! Invariant: a desk gets a request only after it was made, so the marker that answers it is written
+//! later than every commit that the asker knew of.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{AgentPosition, Feed, FeedError};
+use crate::ids::{ClientHash, Position};
+use crate::log::Log;
+
+pub(super) const MAX_MARKER_CLIENTS: usize = 500;
+const MAX_WAITING: usize = 20_000;
+/// How long one desk may take before the next is tried.
+pub(super) const DESK_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Default)]
+pub struct Local(Arc<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    logs: watch::Sender<Vec<Arc<Log>>>,
+    offered: Mutex<Vec<Arc<Log>>>,
+    desks: Mutex<Vec<Desk>>,
+}
+
+#[derive(Clone)]
+struct Desk {
+    requests: mpsc::Sender<Request>,
+    /// A desk that has just failed is asked last.
+    failed: bool,
+}
+
+struct Request {
+    client: Option<ClientHash>,
+    reply: oneshot::Sender<Result<Position, String>>,
+}
+
+impl Local {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Shows a log to servers. It takes the place of an earlier offer of the same history.
+    pub fn offer(&self, log: Arc<Log>) -> Offer {
+        self.change_offers(|offered| offered.push(log.clone()));
+        Offer { local: self.clone(), log }
+    }
+
+    fn change_offers(&self, change: impl FnOnce(&mut Vec<Arc<Log>>)) {
+        let mut offered = self.0.offered.lock();
+        change(&mut offered);
+        let mut logs: Vec<Arc<Log>> = Vec::new();
+        for log in offered.iter() {
+            logs.retain(|earlier| earlier.header().history != log.header().history);
+            logs.push(log.clone());
+        }
+        self.0.logs.send_replace(logs);
+    }
+
+    /// An agent holds one for as long as it can write markers.
+    pub fn markers(&self) -> MarkerDesk {
+        let (requests, queue) = mpsc::channel(MAX_WAITING);
+        let mut desks = self.0.desks.lock();
+        desks.retain(|desk| !desk.requests.is_closed());
+        desks.push(Desk { requests, failed: false });
+        MarkerDesk(queue)
+    }
+
+    async fn ask(&self, client: Option<ClientHash>) -> Result<Position, FeedError> {
+        let mut desks = self.0.desks.lock().clone();
+        desks.sort_by_key(|desk| desk.failed);
+        let mut failure = FeedError::NoAgent;
+        for desk in desks {
+            let (reply, answer) = oneshot::channel();
+            let answer = match desk.requests.try_send(Request { client, reply }) {
+                Err(mpsc::error::TrySendError::Closed(_)) => continue,
+                Err(mpsc::error::TrySendError::Full(_)) => Err(FeedError::Busy),
+                Ok(()) => match tokio::time::timeout(DESK_PATIENCE, answer).await {
+                    Ok(Ok(answer)) => answer.map_err(FeedError::Marker),
+                    Ok(Err(_)) => Err(FeedError::NoAgent),
+                    Err(_) => Err(FeedError::Marker("Postgres did not answer in time".into())),
+                },
+            };
+            if let Some(own) = self.0.desks.lock().iter_mut().find(|own| own.requests.same_channel(&desk.requests)) {
+                own.failed = answer.is_err();
+            }
+            match answer {
+                Ok(position) => return Ok(position),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}
+
+impl Feed for Local {
+    fn logs(&self) -> watch::Receiver<Vec<Arc<Log>>> {
+        self.0.logs.subscribe()
+    }
+
+    fn positions(&self) -> BoxFuture<'_, Vec<AgentPosition>> {
+        Box::pin(async { self.0.logs.borrow().iter().map(|log| AgentPosition::of(log)).collect() })
+    }
+
+    fn marker(&self, client: Option<ClientHash>) -> BoxFuture<'_, Result<Position, FeedError>> {
+        Box::pin(self.ask(client))
+    }
+}
+
+/// The log is withdrawn when this is dropped.
+pub struct Offer {
+    local: Local,
+    log: Arc<Log>,
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.local.change_offers(|offered| {
+            if let Some(at) = offered.iter().position(|log| Arc::ptr_eq(log, &self.log)) {
+                offered.remove(at);
+            }
+        });
+    }
+}
+
+/// Where requests for markers queue up. When it is dropped, they go to the next desk.
+pub struct MarkerDesk(mpsc::Receiver<Request>);
+
+impl MarkerDesk {
+    /// All who are waiting, up to what one marker holds. Cancel safe.
+    pub async fn next(&mut self) -> MarkerBatch {
+        let mut requests = Vec::new();
+        while requests.is_empty() {
+            if self.0.recv_many(&mut requests, MAX_MARKER_CLIENTS).await == 0 {
+                // The feed is gone, so nobody can ask any more.
+                std::future::pending::<()>().await;
+            }
+            requests.retain(|request| !request.reply.is_closed());
+        }
+        let mut clients: Vec<ClientHash> = requests.iter().filter_map(|request| request.client).collect();
+        clients.sort_unstable();
+        clients.dedup();
+        MarkerBatch { clients, requests }
+    }
+}
+
+pub struct MarkerBatch {
+    /// Whose sessions the marker should wake.
+    pub clients: Vec<ClientHash>,
+    requests: Vec<Request>,
+}
+
+impl MarkerBatch {
+    pub fn reply(self, answer: Result<Position, String>) {
+        for request in self.requests {
+            // The asker may have given up.
+            let _ = request.reply.send(answer.clone());
+        }
+    }
+}

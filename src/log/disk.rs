@@ -1,0 +1,243 @@
+//! Files and folders.
+//!
+//! Invariant: every step that changes a log's folder goes through [`Folder`] or [`Handle`], so that
+//! tests can fail any one of them.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+
+use super::error::Doing;
+use super::faults::Step;
+use super::{Faults, LogError, block};
+
+/// The format version of every file in a log's folder.
+pub(super) const FORMAT: u32 = 1;
+pub(super) const PREAMBLE_BYTES: u64 = 16;
+pub(super) const DRAFT_SUFFIX: &str = ".draft";
+
+pub(super) type Magic = &'static [u8; 8];
+
+/// The start of every file. It has its own checksum, so that a flipped bit does not pass for a newer format.
+pub(super) fn preamble(magic: Magic, version: u32) -> Vec<u8> {
+    let mut out = [&magic[..], &version.to_le_bytes()].concat();
+    out.extend(crc32fast::hash(&out).to_le_bytes());
+    out
+}
+
+/// Held for as long as a process uses a storage folder.
+#[derive(Debug)]
+pub struct FolderLock(File);
+
+impl Drop for FolderLock {
+    fn drop(&mut self) {
+        // A child between fork and exec shares the descriptor, so closing it might not be enough.
+        let _ = self.0.unlock();
+    }
+}
+
+/// Creates the folder if need be, and keeps every other process out of it.
+pub fn lock_folder(dir: &Path) -> Result<FolderLock, LogError> {
+    create_dirs(dir, &Faults::default())?;
+    let path = dir.join("lock");
+    let file = OpenOptions::new().create(true).truncate(false).write(true).open(&path).doing("open", &path)?;
+    match file.try_lock() {
+        Ok(()) => Ok(FolderLock(file)),
+        Err(TryLockError::WouldBlock) => {
+            let reason =
+                "it is in use by another slotcar process; stop that one, or give this one its own storage.path";
+            Err(LogError::io("lock", dir, io::Error::new(io::ErrorKind::ResourceBusy, reason)))
+        }
+        Err(TryLockError::Error(error)) => Err(LogError::io("lock", &path, error)),
+    }
+}
+
+/// The names in a folder, sorted. A missing folder has none.
+pub(super) fn names(dir: &Path) -> Result<Vec<String>, LogError> {
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.doing("list", dir)?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        names.extend(entry.doing("list", dir)?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// The number in a name such as `000000000012.segment`.
+pub(super) fn number_of(name: &str, suffix: &str) -> Option<u64> {
+    name.strip_suffix(suffix)?.parse().ok()
+}
+
+pub(super) fn numbered(number: u64, suffix: &str) -> String {
+    format!("{number:012}{suffix}")
+}
+
+fn create_dirs(dir: &Path, faults: &Faults) -> Result<(), LogError> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    let parent = dir.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    if !parent.exists() {
+        create_dirs(parent, faults)?;
+    }
+    fs::create_dir_all(dir).doing("create the folder", dir)?;
+    sync_dir(parent, faults)
+}
+
+fn sync_dir(dir: &Path, faults: &Faults) -> Result<(), LogError> {
+    faults.check(Step::Sync).doing("fsync", dir)?;
+    if faults.skips_sync() { Ok(()) } else { File::open(dir).and_then(|dir| dir.sync_all()).doing("fsync", dir) }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Folder {
+    pub path: PathBuf,
+    faults: Faults,
+}
+
+impl Folder {
+    pub fn new(path: &Path, faults: &Faults) -> Self {
+        Self { path: path.to_owned(), faults: faults.clone() }
+    }
+
+    pub fn make(&self) -> Result<(), LogError> {
+        create_dirs(&self.path, &self.faults)
+    }
+
+    pub fn create(&self, name: &str) -> Result<Handle, LogError> {
+        self.handle(name, OpenOptions::new().read(true).write(true).create(true).truncate(true))
+    }
+
+    /// A file that the log names and that is not there counts as damage.
+    pub fn open(&self, name: &str, writable: bool) -> Result<Handle, LogError> {
+        self.handle(name, OpenOptions::new().read(true).write(writable)).map_err(|error| match error {
+            LogError::Io { path, error, .. } if error.kind() == io::ErrorKind::NotFound => {
+                LogError::damaged(&path, "the file is missing")
+            }
+            other => other,
+        })
+    }
+
+    fn handle(&self, name: &str, options: &OpenOptions) -> Result<Handle, LogError> {
+        let path = self.path.join(name);
+        Ok(Handle { file: options.open(&path).doing("open", &path)?, path, faults: self.faults.clone() })
+    }
+
+    /// Puts a whole file in place, or leaves the name as it was. The name lasts once [`Self::sync`] returns.
+    pub fn replace(&self, name: &str, content: &[u8]) -> Result<(), LogError> {
+        let draft = self.create(&format!("{name}{DRAFT_SUFFIX}"))?;
+        draft.write_at(content, 0)?;
+        draft.sync()?;
+        let path = self.path.join(name);
+        self.faults.check(Step::Name).and_then(|()| fs::rename(&draft.path, &path)).doing("replace", &path)
+    }
+
+    pub fn sync(&self) -> Result<(), LogError> {
+        sync_dir(&self.path, &self.faults)
+    }
+
+    /// A file that cannot be removed only wastes space, until the next open tries again.
+    pub fn discard(&self, name: &str) {
+        let path = self.path.join(name);
+        match self.faults.check(Step::Name).and_then(|()| fs::remove_file(&path)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot remove {}: {error}", path.display());
+            }
+            _ => {}
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Handle {
+    file: File,
+    pub path: PathBuf,
+    faults: Faults,
+}
+
+impl Handle {
+    pub fn len(&self) -> Result<u64, LogError> {
+        Ok(self.file.metadata().doing("read", &self.path)?.len())
+    }
+
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<(), LogError> {
+        self.faults.check(Step::Write).and_then(|()| self.file.write_all_at(bytes, offset)).doing("write", &self.path)
+    }
+
+    pub fn truncate(&self, len: u64) -> Result<(), LogError> {
+        self.faults.check(Step::Write).and_then(|()| self.file.set_len(len)).doing("truncate", &self.path)
+    }
+
+    pub fn sync(&self) -> Result<(), LogError> {
+        self.faults.check(Step::Sync).doing("fsync", &self.path)?;
+        if self.faults.skips_sync() { Ok(()) } else { self.file.sync_data().doing("fsync", &self.path) }
+    }
+
+    /// Fills `buffer`, unless the file ends first. Returns how much it read.
+    pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize, LogError> {
+        let mut done = 0;
+        while done < buffer.len() {
+            match self.file.read_at(&mut buffer[done..], offset + done as u64) {
+                Ok(0) => break,
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(LogError::io("read", &self.path, error)),
+            }
+        }
+        Ok(done)
+    }
+
+    pub fn read_exact(&self, buffer: &mut [u8], offset: u64) -> Result<(), LogError> {
+        match self.read_up_to(buffer, offset)? == buffer.len() {
+            true => Ok(()),
+            false => Err(self.damaged_at(offset, "the file ends early")),
+        }
+    }
+
+    pub fn check_preamble(&self, magic: Magic) -> Result<(), LogError> {
+        let mut found = [0; PREAMBLE_BYTES as usize];
+        self.read_exact(&mut found, 0)?;
+        match u32::from_le_bytes([found[8], found[9], found[10], found[11]]) {
+            version if found[..] != preamble(magic, version) => Err(self.damaged_at(0, "a bad file header")),
+            found if found > FORMAT => Err(LogError::NewerFormat { path: self.path.clone(), found }),
+            _ => Ok(()),
+        }
+    }
+
+    /// The block at `offset` as it is stored, with its checksum checked. It must end by `end`.
+    pub fn stored_block(&self, offset: u64, end: u64) -> Result<Bytes, LogError> {
+        let mut header = [0; block::HEADER_BYTES];
+        self.read_exact(&mut header, offset)?;
+        let len = block::stored_len(&header);
+        if offset.saturating_add(len as u64) > end {
+            return Err(self.damaged_at(offset, "a bad block length"));
+        }
+        let mut stored = vec![0; len];
+        self.read_exact(&mut stored, offset)?;
+        block::check(&stored).map_err(|_| self.damaged_at(offset, "a bad checksum"))?;
+        Ok(stored.into())
+    }
+
+    pub fn block(&self, offset: u64, end: u64) -> Result<Bytes, LogError> {
+        block::unpack(self.stored_block(offset, end)?).map_err(|_| self.damaged_at(offset, "a malformed block"))
+    }
+
+    /// A block that [`block::pack_record`] wrote, and where it ends.
+    pub fn record<T: DeserializeOwned>(&self, offset: u64) -> Result<(T, u64), LogError> {
+        let stored = self.stored_block(offset, self.len()?)?;
+        let end = offset + stored.len() as u64;
+        let record = block::unpack(stored).ok().and_then(|raw| postcard::from_bytes(&raw).ok());
+        Ok((record.ok_or_else(|| self.damaged_at(offset, "a malformed record"))?, end))
+    }
+
+    pub fn damaged_at(&self, offset: u64, what: &str) -> LogError {
+        LogError::damaged(&self.path, format_args!("{what} at byte {offset}"))
+    }
+}

@@ -1,0 +1,102 @@
+//! Reads a log's folder back into memory.
+//!
+//! Invariant: the result is the log as of some whole frame at or after the last sync, or an error.
+//! Only the footers of segments and the frames that are not sealed are read, so the time this takes
+//! does not depend on the size of the log.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::batch::Public;
+use super::disk::{self, DRAFT_SUFFIX, Folder};
+use super::frames::{self, FrameReader, Start};
+use super::manifest::Manifest;
+use super::memtable::Memtable;
+use super::segment::{self, Damage, Segment};
+use super::shared::{Durable, State};
+use super::view::Shelf;
+use super::{FrameSeq, Log, LogError, Mark, Options, block};
+use crate::ids::OpId;
+
+/// The files of a log, before any frame is read.
+pub(super) struct Files {
+    pub manifest: Manifest,
+    pub shelf: Arc<Shelf>,
+    pub frame_files: VecDeque<Start>,
+}
+
+impl Files {
+    pub fn open(folder: &Folder, damage: &Damage) -> Result<Self, LogError> {
+        let manifest = Manifest::read(folder)?;
+        let mut segments = Vec::new();
+        let mut through = OpId(0);
+        for &number in &manifest.segments {
+            let segment = Segment::open(folder, number, damage)?;
+            if std::mem::replace(&mut through, segment.meta.through) != segment.meta.after {
+                return Err(LogError::damaged(
+                    &folder.path,
+                    format_args!("segment {number} does not follow the one before"),
+                ));
+            }
+            segments.push(segment);
+        }
+        let mut frame_files = VecDeque::new();
+        for first in disk::names(&folder.path)?.iter().filter_map(|name| disk::number_of(name, frames::SUFFIX)) {
+            frame_files.push_back(FrameReader::open(folder, FrameSeq(first), false)?.start);
+        }
+        Ok(Self { manifest, shelf: Shelf::new(segments), frame_files })
+    }
+}
+
+/// Which file holds the first frame with an op after `last_op`.
+pub(super) fn file_after(folder: &Folder, files: &VecDeque<Start>, last_op: OpId) -> Result<usize, LogError> {
+    let found = files.iter().rposition(|start| start.before.last_op <= last_op);
+    found.ok_or_else(|| LogError::damaged(&folder.path, "a frame file is missing"))
+}
+
+/// Returns the log, and a reader at the end of its last whole frame.
+pub(super) fn read(dir: &Path, options: Options, writable: bool) -> Result<(Arc<Log>, FrameReader), LogError> {
+    let folder = Folder::new(dir, &options.faults);
+    let damage = Damage::default();
+    let Files { manifest, shelf, frame_files } = Files::open(&folder, &damage)?;
+    let sealed = shelf.through();
+    let mut unsealed = frame_files.range(file_after(&folder, &frame_files, sealed)?..);
+
+    let mut memtable = Memtable::default();
+    let mut reader = FrameReader::open(&folder, unsealed.next().map_or(FrameSeq(1), |start| start.first), writable)?;
+    let mut mark = reader.start.before;
+    loop {
+        while let Some((frame, stored)) = reader.next_whole()? {
+            if frame.mark.last_op > sealed.max(mark.last_op) {
+                let raw = block::unpack(stored).map_err(|_| reader.malformed(&frame))?;
+                memtable.insert(&Public::parse(&raw, mark, frame.mark).map_err(|_| reader.malformed(&frame))?);
+            }
+            mark = frame.mark;
+        }
+        match unsealed.next() {
+            Some(next) if next.first == reader.next_seq => reader = FrameReader::open(&folder, next.first, writable)?,
+            Some(_) => return Err(reader.file.damaged_at(reader.offset, "frames are missing")),
+            None => break,
+        }
+    }
+    let frame = FrameSeq(reader.next_seq.0 - 1);
+    if frame < manifest.sealed_frame {
+        return Err(reader.file.damaged_at(reader.offset, "frames are missing"));
+    }
+    // A copy that has taken whole segments is further on than its frames say.
+    let durable = Durable { mark: Mark { last_op: mark.last_op.max(sealed), ..mark }, frame };
+    let state = State::new(shelf, memtable, frame_files, durable);
+    Ok((Log::new(folder, options, manifest, state, damage), reader))
+}
+
+/// Removes what a crash left half done: drafts, and segments that `keep` does not name.
+pub(super) fn sweep(folder: &Folder, keep: &[u64]) -> Result<(), LogError> {
+    for name in disk::names(&folder.path)? {
+        let orphan = disk::number_of(&name, segment::SUFFIX).is_some_and(|number| !keep.contains(&number));
+        if orphan || name.ends_with(DRAFT_SUFFIX) {
+            folder.discard(&name);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! Seals memtables, merges segments and removes spent frame files, on two background threads.
+//!
+//! Invariant: each job writes a new file and then swaps it in through the manifest, so a crash or a
+//! failure at any step leaves the log as it was. Sealing has a thread of its own because the writer
+//! waits for it, and must not wait for a long merge.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::error::Doing;
+use super::memtable::Body;
+use super::merge::{self, Compaction, MAX_CROWDED};
+use super::policy::{self, Shape};
+use super::segment::Segment;
+use super::segment_writer::SegmentWriter;
+use super::shared::State;
+use super::{BucketRef, FrameSeq, Log, LogError};
+use crate::ids::OpId;
+
+const SEAL_RETRY: Duration = Duration::from_secs(1);
+const MERGE_RETRY: Duration = Duration::from_secs(30);
+/// Syncing as we go keeps a commit's fsync from queueing behind a whole merged segment.
+const SYNC_EVERY_BYTES: u64 = 8 << 20;
+
+pub(super) fn start(log: &Arc<Log>, threads: &mut Vec<JoinHandle<()>>) -> Result<(), LogError> {
+    for (name, job) in [("log-seal", seal_forever as fn(&Log)), ("log-compact", merge_forever)] {
+        let own = log.clone();
+        threads.push(
+            Builder::new().name(name.into()).spawn(move || job(&own)).doing("start a thread for", &log.folder.path)?,
+        );
+    }
+    Ok(())
+}
+
+/// Does all that the threads would, on the caller's thread.
+pub(super) fn run_now(log: &Log, quiet: bool) -> Result<(), LogError> {
+    while seal(log)? {}
+    remove_spent_files(log);
+    while merge(log, quiet)? {}
+    Ok(())
+}
+
+fn is_quiet(log: &Log, state: &State) -> bool {
+    state.last_op_at.elapsed() >= log.options.quiet_after
+}
+
+/// Waits until `ready`. Returns false if the thread should end instead.
+fn wait(log: &Log, mut ready: impl FnMut(&mut State) -> bool) -> bool {
+    let mut state = log.state.lock();
+    loop {
+        if log.is_closed() || state.poison.is_some() {
+            return false;
+        }
+        if ready(&mut state) {
+            return true;
+        }
+        // Commits do not signal, to stay cheap. What they change is noticed on this tick.
+        log.work.wait_for(&mut state, (log.options.quiet_after / 10).max(Duration::from_millis(1)));
+    }
+}
+
+fn pause(log: &Log, time: Duration) {
+    let start = Instant::now();
+    wait(log, |_| start.elapsed() >= time);
+}
+
+fn seal_forever(log: &Log) {
+    while wait(log, |state| {
+        if state.frozen.is_empty() && is_quiet(log, state) {
+            state.freeze();
+        }
+        !state.frozen.is_empty() || state.has_spent_file()
+    }) {
+        remove_spent_files(log);
+        if let Err(error) = seal(log)
+            && !log.is_closed()
+        {
+            let message = error.to_string();
+            if log.state.lock().seal_failure.replace(error).is_none() {
+                tracing::warn!("sealing failed and will be tried again: {message}");
+            }
+            log.work.notify_all();
+            pause(log, SEAL_RETRY);
+        }
+    }
+}
+
+fn merge_forever(log: &Log) {
+    // On Linux this lowers only the calling thread, so that merging yields to replication and clients.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::nice(5);
+    let mut quiet = false;
+    while wait(log, |state| {
+        quiet = is_quiet(log, state) && state.open_bytes == 0 && state.frozen.is_empty();
+        log.damage.get().is_none() && next_merge(log, state, quiet).is_some()
+    }) {
+        if let Err(error) = merge(log, quiet)
+            && !log.is_closed()
+        {
+            tracing::warn!("compaction failed: {error}");
+            pause(log, MERGE_RETRY);
+        }
+    }
+}
+
+fn remove_spent_files(log: &Log) {
+    loop {
+        let mut state = log.state.lock();
+        let spent = if state.has_spent_file() { state.files.pop_front() } else { None };
+        drop(state);
+        match spent {
+            Some(file) => log.folder.discard(&file.name()),
+            None => break,
+        }
+    }
+}
+
+/// Seals the oldest frozen memtable, if there is one.
+fn seal(log: &Log) -> Result<bool, LogError> {
+    let (after, frozen) = {
+        let state = log.state.lock();
+        (state.shelf.through(), state.frozen.front().cloned())
+    };
+    let Some(frozen) = frozen else { return Ok(false) };
+    let (segment, ()) = write_segment(log, after, frozen.through, |out| match &*frozen.part.read() {
+        Body::Memory(memtable) => memtable.seal(after, out),
+        Body::Sealed(_) => Err(LogError::damaged(&log.folder.path, "a memtable was sealed twice")),
+    })?;
+    log.shelve(&segment, frozen.frame, |state| {
+        state.frozen.pop_front();
+        state.seal_failure = None;
+    })?;
+    let memtable = std::mem::replace(&mut *frozen.part.write(), Body::Sealed(segment));
+    drop(memtable);
+    Ok(true)
+}
+
+fn next_merge(log: &Log, state: &State, quiet: bool) -> Option<std::ops::Range<usize>> {
+    let shapes: Vec<_> = state.shelf.segments.iter().map(|s| Shape { bytes: s.bytes, meta: s.meta }).collect();
+    policy::choose(&shapes, state.durable.mark.horizon(), quiet, log.options.max_segments)
+}
+
+/// Does the next merge, if one is due.
+fn merge(log: &Log, quiet: bool) -> Result<bool, LogError> {
+    let (shelf, horizon, range) = {
+        let state = log.state.lock();
+        (state.shelf.clone(), state.durable.mark.horizon(), next_merge(log, &state, quiet))
+    };
+    let Some(range) = range else { return Ok(false) };
+    let (after, through) = (shelf.segments[range.start].meta.after, shelf.segments[range.end - 1].meta.through);
+    let compaction = Compaction { earlier: &shelf.segments[..range.start], crowded_ops: log.options.crowded_ops };
+    let compaction = (through <= horizon).then_some(compaction);
+    let inputs = &shelf.segments[range];
+    let (segment, crowded) = write_segment(log, after, through, |out| merge::rewrite(inputs, compaction, out))?;
+    log.shelve(&segment, FrameSeq(0), |_| {})?;
+    let before: u64 = inputs.iter().map(|input| input.bytes).sum();
+    tracing::debug!(history = %log.header().history, segments = inputs.len(), before, after = segment.bytes, "compacted");
+    report_crowded(log, crowded, through)?;
+    Ok(true)
+}
+
+/// Leaves out the buckets whose rows have been written again since `through`.
+fn report_crowded(log: &Log, keys: Vec<String>, through: OpId) -> Result<(), LogError> {
+    let Some(view) = log.view() else { return Ok(()) };
+    for key in keys {
+        let Ok(bucket) = BucketRef::from_key(&key) else { continue };
+        if view.cursor(bucket, OpId(0))?.next()?.is_some_and(|oldest| oldest.id <= through) {
+            let crowded = &mut log.state.lock().crowded;
+            if crowded.len() < MAX_CROWDED {
+                crowded.insert(key);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn write_segment<T>(
+    log: &Log,
+    after: OpId,
+    through: OpId,
+    fill: impl FnOnce(&mut SegmentWriter) -> Result<T, LogError>,
+) -> Result<(Arc<Segment>, T), LogError> {
+    let number = log.next_segment.fetch_add(1, Ordering::Relaxed);
+    let write = || {
+        let file = log.folder.create(&Segment::name(number))?;
+        let (mut end, mut synced) = (0, 0);
+        let mut output = |bytes: &[u8]| {
+            if log.is_closed() {
+                return Err(LogError::io("finish", &file.path, io::ErrorKind::Interrupted.into()));
+            }
+            file.write_at(bytes, end)?;
+            end += bytes.len() as u64;
+            if end - synced >= SYNC_EVERY_BYTES {
+                file.sync()?;
+                synced = end;
+            }
+            Ok(())
+        };
+        let mut out = SegmentWriter::new(after, through, log.options.block_bytes, &mut output);
+        let result = fill(&mut out)?;
+        out.finish()?;
+        file.sync()?;
+        Ok((Segment::open(&log.folder, number, &log.damage)?, result))
+    };
+    write().inspect_err(|_| log.folder.discard(&Segment::name(number)))
+}

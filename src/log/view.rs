@@ -1,0 +1,160 @@
+//! The log as of one checkpoint.
+//!
+//! Invariant: after every op that a [`Cursor`] returns, a client that has added them all up holds the
+//! sum of the bucket's ops up to that id. It can therefore stop anywhere, and resume on any later view.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::memtable::{Body, Part};
+use super::op::{Op, OpKind, Tag, Totals};
+use super::segment::Segment;
+use super::walk::{self, Run, Walk};
+use super::{BucketRef, LogError};
+use crate::ids::{OpId, Position};
+
+const CACHED_TOTALS_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub checksum: u32,
+    /// About how many ops a new client downloads. It only drives progress bars.
+    pub count: u64,
+    /// Exactly how many PUTs no op supersedes.
+    pub live: u64,
+    pub last_op: OpId,
+}
+
+/// A log's segments, oldest first. Sealing and merging put a new shelf in its place.
+#[derive(Default)]
+pub(super) struct Shelf {
+    pub segments: Vec<Arc<Segment>>,
+    /// Spares each commit a directory read per segment, for the buckets that clients are watching.
+    cached: Mutex<(HashMap<Box<str>, Totals>, usize)>,
+}
+
+impl Shelf {
+    pub fn new(segments: Vec<Arc<Segment>>) -> Arc<Self> {
+        Arc::new(Self { segments, cached: Mutex::default() })
+    }
+
+    pub fn through(&self) -> OpId {
+        self.segments.last().map_or(OpId(0), |segment| segment.meta.through)
+    }
+
+    /// No checkpoint below this can be shown.
+    pub fn floor(&self) -> OpId {
+        self.segments.iter().map(|segment| segment.meta.floor).max().unwrap_or_default()
+    }
+
+    fn totals(&self, hash: u64, key: &str, limit: OpId) -> Result<Totals, LogError> {
+        if self.segments.is_empty() || limit < self.through() {
+            return sum(&self.segments, hash, key, limit);
+        }
+        if let Some(totals) = self.cached.lock().0.get(key) {
+            return Ok(*totals);
+        }
+        let totals = sum(&self.segments, hash, key, limit)?;
+        let (cached, bytes) = &mut *self.cached.lock();
+        if *bytes > CACHED_TOTALS_BYTES {
+            cached.clear();
+            *bytes = 0;
+        }
+        cached.insert(key.into(), totals);
+        *bytes += key.len() + 2 * size_of::<(Box<str>, Totals)>();
+        Ok(totals)
+    }
+}
+
+pub(super) fn sum(segments: &[Arc<Segment>], hash: u64, key: &str, limit: OpId) -> Result<Totals, LogError> {
+    let mut totals = Totals::default();
+    for segment in segments.iter().rev() {
+        totals = walk::totals_in(segment, hash, key, limit)?.then(totals);
+        if totals.clears {
+            break;
+        }
+    }
+    Ok(totals)
+}
+
+/// Holds open the files that it reads, so that compaction cannot disturb it.
+pub struct View {
+    pub(super) position: Position,
+    pub(super) shelf: Arc<Shelf>,
+    /// The parts that were in memory when the view was made, oldest first.
+    pub(super) recent: Vec<Arc<Part>>,
+}
+
+impl View {
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// All zeros for a bucket that has never had an op.
+    pub fn summary(&self, bucket: BucketRef) -> Result<Summary, LogError> {
+        let (hash, key, limit) = (bucket.hash(), bucket.key(), self.position.last_op());
+        let mut totals = self.shelf.totals(hash, &key, limit)?;
+        for part in &self.recent {
+            totals = totals.then(match &*part.read() {
+                Body::Memory(memtable) => memtable.totals(&key, limit),
+                Body::Sealed(segment) => walk::totals_in(segment, hash, &key, limit)?,
+            });
+        }
+        let live = totals.live.max(0) as u64;
+        Ok(Summary { checksum: totals.checksum, count: live.max(totals.ops.min(1)), live, last_op: totals.last })
+    }
+
+    /// The ops that take a client from `after` to this checkpoint.
+    pub fn cursor(&self, bucket: BucketRef, after: OpId) -> Result<Cursor, LogError> {
+        let (hash, key, limit) = (bucket.hash(), Arc::<str>::from(bucket.key()), self.position.last_op());
+        let mut runs = Vec::new();
+        for segment in &self.shelf.segments {
+            if segment.meta.through > after
+                && segment.meta.first <= limit
+                && let Some(entry) = segment.entry(hash, &key)?.filter(|entry| entry.totals.last > after)
+            {
+                runs.push(Run::Sealed(segment.clone(), entry));
+            }
+        }
+        Run::drop_cleared(&mut runs, limit);
+        runs.extend(self.recent.iter().map(|part| Run::Memory { part: part.clone(), hash, key: key.clone() }));
+        Ok(Cursor { walk: Walk::new(runs, after, limit)?, from_start: after == OpId(0) })
+    }
+
+    /// Calls `each` with the live values of a lookup.
+    pub fn lookup(&self, key: &str, each: &mut dyn FnMut(&str) -> ControlFlow<()>) -> Result<(), LogError> {
+        let mut cursor = self.cursor(BucketRef::lookup(key), OpId(0))?;
+        while let Some(op) = cursor.next()? {
+            if let OpKind::Put { object_id, .. } = op.kind
+                && each(object_id).is_break()
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Cursor {
+    walk: Walk,
+    /// A client that holds nothing has nothing to remove or clear.
+    from_start: bool,
+}
+
+impl Cursor {
+    /// Ops that the client can do without are left out, and their checksums are added to the next op.
+    pub fn next(&mut self) -> Result<Option<Op<'_>>, LogError> {
+        let (mut checksum, mut id) = (0u32, OpId(0));
+        while let Some(step) = self.walk.next()? {
+            (checksum, id) = (checksum.wrapping_add(step.checksum), step.id);
+            if step.is_live_put() || matches!(step.tag, Tag::Remove | Tag::Clear) && !self.from_start {
+                let op = self.walk.stored(step).decode().map_err(|error| self.walk.malformed(error))?;
+                return Ok(Some(Op { checksum, ..op }));
+            }
+        }
+        Ok((checksum != 0).then_some(Op { id, checksum, kind: OpKind::Move }))
+    }
+}
