@@ -3,16 +3,28 @@
 # PG=14 picks a major version of Postgres. ONLY="a b" runs the tests with a or b in their name.
 POSTGRES := postgres$(if $(PG),=$(PG))
 
-.PHONY: test lint lint-rust lint-shell
+NODE_MODULES := tests/sdk/node_modules/.package-lock.json
+
+.PHONY: test test-sdk lint lint-rust lint-shell lint-js
 
 test:
 	scripts/with rust $(POSTGRES) -- cargo test --locked --no-fail-fast -- $(ONLY)
 
-lint: lint-rust lint-shell
+# The tests mostly wait for the SDKs' timers, so they run more at once than there are cores.
+test-sdk: $(NODE_MODULES)
+	scripts/with rust $(POSTGRES) node chromium -- cargo test --locked --test sdk -- --test-threads=4 $(ONLY)
+
+lint: lint-rust lint-shell lint-js
 
 lint-rust:
 	scripts/with rust -- cargo fmt --check
-	scripts/with rust -- cargo clippy --locked --all-targets -- -D warnings
+	scripts/with rust -- cargo clippy --locked --all-targets --test sdk -- -D warnings
 
 lint-shell:
 	git grep -lE '^#!.*(/| )(ba)?sh$$' | scripts/with shellcheck -- xargs shellcheck
+
+lint-js: $(NODE_MODULES)
+	cd tests/sdk && ../../scripts/with node -- node_modules/.bin/eslint --max-warnings 0
+
+$(NODE_MODULES): tests/sdk/package-lock.json
+	cd tests/sdk && ../../scripts/with node -- npm ci

@@ -1,0 +1,39 @@
+//! The official PowerSync SDKs, unmodified, against the real binary. Run them with `make test-sdk`.
+//!
+//! They are apart from `tests/it` so that `cargo test` needs neither Node nor a browser.
+
+#[path = "../it/support/mod.rs"]
+pub mod support;
+
+mod app;
+mod node;
+mod web;
+
+use support::{Postgres, Service};
+
+const RULES: &str = "config:
+  edition: 3
+streams:
+  my_lists:
+    auto_subscribe: true
+    priority: 1
+    query: SELECT * FROM lists WHERE owner = auth.user_id()
+  todos:
+    query: SELECT * FROM todos WHERE list_id IN (SELECT value FROM json_each(subscription.parameter('lists')))
+";
+
+/// Ann has the lists `home`, `work` and `huge`, with 2, 3 and 2500 todos.
+fn todo_service() -> (Service, Postgres) {
+    let pg = Postgres::start();
+    pg.sql().run(
+        "CREATE TABLE lists (id text PRIMARY KEY, owner text, name text);
+         CREATE TABLE todos (id text PRIMARY KEY, list_id text, title text);
+         INSERT INTO lists VALUES ('home', 'ann', 'Home ✓'), ('work', 'ann', 'Work'), ('huge', 'ann', 'Huge'), ('secret', 'bob', 'Secret');
+         INSERT INTO todos SELECT list || n, list, 'todo ' || n
+           FROM (VALUES ('home', 2), ('work', 3), ('huge', 2500)) sizes (list, size), generate_series(1, size) n;
+         CREATE PUBLICATION powersync FOR ALL TABLES",
+    );
+    let service = Service::run(&pg, RULES).started();
+    service.wait_until_ready();
+    (service, pg)
+}

@@ -1,0 +1,169 @@
+//! `@powersync/node`. Each scenario runs over HTTP and over WebSocket.
+
+use serde_json::{Value, json};
+
+use crate::app::Host;
+use crate::support::token::unix_seconds;
+use crate::support::*;
+use crate::todo_service;
+
+macro_rules! over_both_transports {
+    ($($scenario:ident),* $(,)?) => {$(
+        mod $scenario {
+            #[test]
+            fn http() {
+                super::$scenario("http");
+            }
+
+            #[test]
+            fn web_socket() {
+                super::$scenario("web-socket");
+            }
+        }
+    )*};
+}
+
+over_both_transports!(
+    a_subscription_ends_with_its_ttl,
+    first_sync_goes_by_priority_with_progress_per_stream,
+    local_writes_settle_in_the_default_mode,
+    local_writes_settle_in_requests_mode,
+    tokens_are_renewed,
+    the_bank_adds_up_across_restarts_and_a_switch,
+);
+
+const TODOS_PER_LIST: &str = "SELECT list_id || ' ' || count(*) FROM todos GROUP BY list_id ORDER BY 1";
+
+fn node() -> Host {
+    Host::start("node-host.js", Signal::KILL)
+}
+
+fn over(transport: &str) -> Value {
+    json!({"connectionMethod": transport})
+}
+
+fn first_sync_goes_by_priority_with_progress_per_stream(transport: &str) {
+    let ((service, pg), host) = (todo_service(), node());
+    let app = host.app(0);
+    app.subscribe("urgent", &["home"], json!({"priority": 0}));
+    app.subscribe("wide", &["home", "huge"], json!({}));
+    app.connect(&service, &[token("ann")], over(transport));
+    app.wait_for_first_sync(Some("wide"));
+    assert_eq!(app.column("SELECT name FROM lists ORDER BY 1"), json!(["Home ✓", "Huge", "Work"]));
+    assert_eq!(app.column(TODOS_PER_LIST), json!(["home 2", "huge 2500"]));
+
+    let (urgent, wide) = (r#"todos{"lists":["home"]}"#, r#"todos{"lists":["home","huge"]}"#);
+    assert_eq!(app.seen("syncedInOrder"), json!([[urgent], ["my_lists"], [wide]]));
+    assert_eq!(app.seen("progress"), json!({urgent: [2, 2], "my_lists": [3, 3], wide: [2502, 2502]}));
+
+    pg.sql()
+        .run("UPDATE todos SET list_id = 'home' WHERE id IN ('huge1', 'work1'); DELETE FROM todos WHERE id = 'huge2'");
+    app.wait_for(TODOS_PER_LIST, json!(["home 4", "huge 2498"]));
+    assert_eq!((app.seen("warnings"), app.seen("disconnects")), (json!([]), json!(0)));
+}
+
+/// An idle SDK notices the lapse only at a keepalive line, so this shows that those arrive.
+fn a_subscription_ends_with_its_ttl(transport: &str) {
+    let ((service, _pg), host) = (todo_service(), node());
+    let app = host.app(0);
+    app.subscribe("kept", &["home"], json!({"ttl": 1}));
+    app.subscribe("lasting", &["home", "huge"], json!({"ttl": 3600}));
+    app.subscribe("brief", &["home", "work"], json!({"ttl": 5}));
+    app.connect(&service, &[token("ann")], over(transport));
+    app.wait_for_first_sync(Some("brief"));
+    assert_eq!(app.column(TODOS_PER_LIST), json!(["home 2", "huge 2500", "work 3"]));
+    app.call("unsubscribe", json!({"handle": "lasting"}));
+    app.call("unsubscribe", json!({"handle": "brief"}));
+    app.wait_for(TODOS_PER_LIST, json!(["home 2", "huge 2500"]));
+    app.require_no_checksum_warning();
+}
+
+fn local_writes_settle_in_the_default_mode(transport: &str) {
+    local_writes_settle(transport, "legacy");
+}
+
+fn local_writes_settle_in_requests_mode(transport: &str) {
+    local_writes_settle(transport, "requests");
+}
+
+fn local_writes_settle(transport: &str, mode: &str) {
+    let ((service, pg), host) = (todo_service(), node());
+    let (app, backend) = (host.app(0), pg.sql());
+    let added = "SELECT name FROM lists WHERE id LIKE 'new%' ORDER BY id";
+    app.connect(&service, &[token("ann")], json!({"connectionMethod": transport, "checkpointMode": mode}));
+    app.wait_for_first_sync(None);
+    app.call("watch", json!({"sql": added, "tables": ["lists"]}));
+    let write = |id: &str, name: &str| {
+        app.call(
+            "execute",
+            json!({"sql": format!("INSERT INTO lists (id, owner, name) VALUES ('{id}', 'ann', '{name}')")}),
+        );
+        eventually_eq("the upload", json!([{"id": id, "owner": "ann", "name": name}]), || {
+            app.call("pendingUpload", json!({}))
+        });
+        eventually("the app to show its own write", || app.seen("history").to_string().contains(name));
+    };
+
+    // The backend changes the first write. The large transaction keeps replication behind meanwhile.
+    write("new1", "trips");
+    backend.run("INSERT INTO todos SELECT 'bulk' || n, 'unwatched', '' FROM generate_series(1, 5000) n");
+    backend.run("INSERT INTO lists VALUES ('new1', 'ann', 'TRIPS')");
+    app.call("finishUpload", json!({}));
+    eventually_eq("the backend's version, with no gap before it", json!([["trips"], ["TRIPS"]]), || {
+        app.seen("history")
+    });
+
+    // It rejects the second, so a checkpoint is due although no bucket has changed.
+    write("new2", "rejected");
+    app.call("finishUpload", json!({}));
+    app.wait_for(added, json!(["TRIPS"]));
+
+    if mode == "requests" {
+        backend.run("INSERT INTO lists VALUES ('new3', 'ann', 'Fresh')");
+        app.call("requestCheckpoint", json!({}));
+        assert_eq!(app.column(added), json!(["TRIPS", "Fresh"]));
+    }
+    assert_eq!((app.seen("warnings"), app.seen("disconnects")), (json!([]), json!(0)));
+}
+
+fn tokens_are_renewed(transport: &str) {
+    let ((service, pg), host) = (todo_service(), node());
+    let app = host.app(0);
+    let now = unix_seconds();
+    let expired = token_with(json!({"sub": "ann", "iat": now - 900, "exp": now - 600}));
+    let expiring = token_with(json!({"sub": "ann", "exp": now + 25}));
+    // The last token is another user's, so the rows show when it is in use.
+    app.connect(&service, &[expired, expiring, token("bob")], over(transport));
+    app.wait_for("SELECT id FROM lists", json!(["secret"]));
+    assert_eq!(app.seen("tokensFetched"), 3);
+    pg.sql().run("UPDATE lists SET name = 'Renamed' WHERE id = 'secret'");
+    app.wait_for("SELECT name FROM lists", json!(["Renamed"]));
+    app.require_no_checksum_warning();
+}
+
+fn the_bank_adds_up_across_restarts_and_a_switch(transport: &str) {
+    let (pg, host) = (Postgres::start(), node());
+    let bank = Bank::open(&pg, 200);
+    let mut service = Service::run(&pg, &bank::rules("blue")).started();
+    let app = host.app(0);
+    let reaches = |version: &str| {
+        app.wait_for(&format!("SELECT version FROM clock WHERE tick >= {}", bank.tick()), json!([version]));
+    };
+    let books = "SELECT version || ' ' || count(*) || ' ' || sum(balance) FROM accounts GROUP BY version";
+    app.call("watch", json!({"sql": books, "tables": ["accounts"]}));
+    app.connect(&service, &[token(bank::OWNER)], over(transport));
+    reaches("blue");
+    for end in [Service::stop, Service::kill] {
+        end(&mut service);
+        service.start();
+        reaches("blue");
+    }
+
+    let disconnects = app.seen("disconnects");
+    service.write_rules(&bank::rules("green"));
+    reaches("green");
+    assert_eq!(app.seen("disconnects"), disconnects);
+    let whole = json!([["blue 200 200000"], ["green 200 200000"]]);
+    eventually_eq("only whole totals", whole, || app.seen("history"));
+    app.require_no_checksum_warning();
+}
