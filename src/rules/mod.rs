@@ -1,1 +1,108 @@
-//! Sync configs: YAML and SQL to one plan, and its evaluation. No I/O.
+//! The sync config: YAML and SQL compiled to one plan, and that plan applied to rows and requests.
+//!
+//! Invariant: the buckets that [`Rules::resolve`] names for a request hold exactly the rows that
+//! SQL would return for it. Where that cannot be worked out, a request gets fewer rows, never more.
+//! Nothing here does I/O or depends on the clock.
+
+mod compile;
+mod diagnostic;
+mod expr;
+mod key;
+mod pattern;
+mod plan;
+mod resolve;
+mod scan;
+mod sql;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+pub use diagnostic::{Diagnostic, Diagnostics, Severity};
+pub use expr::EvalError;
+pub use pattern::TablePattern;
+pub use resolve::{
+    Limits, Lookups, Reason, Request, ResolveError, Resolved, ResolvedBucket, ResolvedStream, Subscription,
+};
+pub use table::{Scratch, Sink, TablePlan};
+
+use crate::value::ValueOptions;
+
+/// A sync config that compiled.
+#[derive(Debug)]
+pub struct Rules {
+    source: String,
+    plan: plan::Plan,
+    value_options: ValueOptions,
+    fingerprint: u128,
+    tables: Vec<TablePattern>,
+    references: Vec<TableReference>,
+    warnings: Vec<Diagnostic>,
+}
+
+/// One place where a query names a table, with the columns it reads there. Spans are bytes of the source.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TableReference {
+    pub table: TablePattern,
+    pub span: Range<usize>,
+    pub columns: Vec<(String, Range<usize>)>,
+    /// Whether its rows go to clients, rather than only deciding who gets what.
+    pub is_output: bool,
+    /// Whether those rows get their `id` from `*` alone.
+    pub needs_id_column: bool,
+}
+
+impl Rules {
+    /// On failure, every error and warning in the file.
+    pub fn compile(source: &str) -> Result<Rules, Diagnostics> {
+        compile::compile(source)
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// Equal for configs that differ only in comments, spacing or the order of definitions.
+    pub fn fingerprint(&self) -> u128 {
+        self.fingerprint
+    }
+
+    pub fn value_options(&self) -> ValueOptions {
+        self.value_options
+    }
+
+    /// The tables to replicate, sorted, each once.
+    pub fn tables(&self) -> &[TablePattern] {
+        &self.tables
+    }
+
+    pub fn references(&self) -> &[TableReference] {
+        &self.references
+    }
+
+    /// The names of the streams and bucket definitions, sorted.
+    pub fn streams(&self) -> impl Iterator<Item = &str> {
+        self.plan.streams.keys().map(String::as_str)
+    }
+
+    /// Prepares to evaluate one table's rows, or gives `None` if no rule reads it.
+    /// `names` holds the table's own schema and name, then those of its partition ancestors.
+    pub fn bind(&self, names: &[(&str, &str)], columns: &[&str]) -> Option<TablePlan> {
+        TablePlan::bind(&self.plan, names, columns)
+    }
+
+    /// Finds the buckets of one request. Its time and memory are bounded by `limits`, whatever it holds.
+    pub fn resolve<L: Lookups>(
+        &self,
+        request: &Request,
+        lookups: &mut L,
+        limits: Limits,
+    ) -> Result<Resolved, ResolveError<L::Error>> {
+        resolve::resolve(&self.plan, request, lookups, limits)
+    }
+}

@@ -1,0 +1,129 @@
+//! The one plan that every dialect compiles to.
+//!
+//! Invariant: an [`Id`] is a hash of all that decides a bucket's or a lookup's content, and of
+//! nothing else. Rules with equal ids can share storage, and no request can reach rows through
+//! another stream's bucket that its own stream would not give it.
+//!
+//! The hash is taken over the serialised form, so the names of these types' fields and variants,
+//! and of those in `expr`, are a storage format: renaming one renames buckets.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine;
+use serde::Serialize;
+
+use super::TablePattern;
+use super::expr::Expr;
+use super::scan::Scan;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Plan {
+    pub streams: BTreeMap<String, Stream>,
+    pub buckets: BTreeMap<Id, BTreeSet<RowRule>>,
+    pub lookups: BTreeMap<Id, LookupRule>,
+}
+
+/// Eight characters: 48 bits, and the compiler refuses a collision.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Id(String);
+
+impl Id {
+    pub fn of(content: &impl Serialize) -> Id {
+        Id(base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(&digest(content).to_be_bytes()[..6]))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+pub fn digest(content: &impl Serialize) -> u128 {
+    xxhash_rust::xxh3::xxh3_128(&serde_json::to_vec(content).expect("a plan's maps have text keys"))
+}
+
+/// What an expression over a source row can read.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Field {
+    Column(String),
+    Schema,
+    TableName,
+    TableSuffix,
+}
+
+/// What an expression over a request can read. All but the user id are JSON text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Input {
+    UserId,
+    Jwt,
+    Connection,
+    Subscription,
+}
+
+/// Puts a table's rows into buckets, one for each key that the scan yields.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct RowRule {
+    pub table: TablePattern,
+    pub scan: Scan<Field>,
+    pub output: Output,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Output {
+    /// The table's name on the client, if not its own.
+    pub alias: Option<String>,
+    pub columns: Vec<OutputColumn<Field>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum OutputColumn<V> {
+    Named(String, Expr<V>),
+    /// `*` in edition 3: every column, replacing earlier entries.
+    All,
+    /// `*` before that: no column that starts with `_`, and earlier entries stay unless NULL.
+    Remaining,
+}
+
+/// Indexes a table's rows: each key that the scan yields leads to its value.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct LookupRule {
+    pub table: TablePattern,
+    pub scan: Scan<Field>,
+}
+
+/// A stream, or a bucket definition, which is a stream that everyone subscribes to.
+#[derive(Debug, Serialize)]
+pub struct Stream {
+    pub auto_subscribe: bool,
+    pub routes: BTreeSet<Route>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Route {
+    pub walk: Walk,
+    pub bucket: Id,
+    pub priority: u8,
+}
+
+/// The way from a request to bucket keys: a set of tuples, at first one empty tuple, joined with
+/// one relation after another. Values that came from one row stay in one tuple.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Walk {
+    pub steps: Vec<Step>,
+    /// The positions in the final tuple that make up the bucket's key.
+    pub key: Vec<usize>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Step {
+    pub relation: Relation,
+    /// The positions in the tuple that make up the relation's key.
+    pub key: Vec<usize>,
+    /// The positions still needed, once the relation's value is appended to the tuple.
+    pub keep: Vec<usize>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Relation {
+    Request(Scan<Input>),
+    Lookup(Id),
+}

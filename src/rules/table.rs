@@ -1,0 +1,253 @@
+//! Applies the plan to the rows of one table.
+//!
+//! Invariant: a rule that fails on a row yields nothing for it, and every other rule is unaffected.
+//! Names are turned into positions when the table is bound, so a row costs no search and, for
+//! ordinary queries, no allocation.
+
+use std::collections::BTreeSet;
+
+use super::TablePattern;
+use super::expr::{Context, EvalError, Expr, Fuel, Function, Literal, Row};
+use super::plan::{Field, Id, Output, OutputColumn, Plan};
+use super::scan::{Entries, Scan};
+use crate::value::{Value, write_json_real, write_json_string};
+
+/// Enough to read the largest row dozens of times; only nested `json_each` loops come near it.
+const FUEL_PER_RULE: usize = 20_000_000;
+
+/// Takes what a row produces. A call may repeat with equal arguments.
+pub trait Sink {
+    fn row(&mut self, bucket: &str, table: &str, id: &str, json: &str);
+    fn lookup(&mut self, key: &str, value: &str);
+    fn error(&mut self, error: &EvalError);
+}
+
+/// Buffers that [`TablePlan::evaluate`] uses again.
+#[derive(Debug, Default)]
+pub struct Scratch {
+    entries: Entries,
+    json: String,
+    id: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct TablePlan {
+    outputs: Vec<(Projection, Vec<Target>)>,
+    lookups: Vec<Target>,
+    used: Vec<bool>,
+    missing: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Target {
+    id: Id,
+    scan: Scan<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Projection {
+    table: String,
+    /// Each key as `,"name":`.
+    columns: Vec<(String, Expr<usize>)>,
+    id: Option<usize>,
+}
+
+impl Row<usize> for [Value<'_>] {
+    #[inline]
+    fn read(&self, position: &usize) -> Value<'_> {
+        self.get(*position).map_or(Value::Null, super::expr::borrow)
+    }
+}
+
+impl TablePlan {
+    pub(super) fn bind(plan: &Plan, names: &[(&str, &str)], columns: &[&str]) -> Option<TablePlan> {
+        let mut binder = Binder { columns, used: vec![false; columns.len()], missing: BTreeSet::new() };
+        let mut outputs: Vec<(Projection, Vec<Target>)> = Vec::new();
+        for (id, rule) in plan.buckets.iter().flat_map(|(id, rules)| rules.iter().map(move |rule| (id, rule))) {
+            let Some(table) = Matched::of(&rule.table, names) else { continue };
+            let target = Target { id: id.clone(), scan: rule.scan.map(&mut |field| binder.field(&table, field)) };
+            let projection = binder.projection(&table, &rule.output);
+            match outputs.iter_mut().find(|(known, _)| *known == projection) {
+                Some((_, targets)) => targets.push(target),
+                None => outputs.push((projection, vec![target])),
+            }
+        }
+        let lookups = plan.lookups.iter().filter_map(|(id, rule)| {
+            let table = Matched::of(&rule.table, names)?;
+            Some(Target { id: id.clone(), scan: rule.scan.map(&mut |field| binder.field(&table, field)) })
+        });
+        let lookups = lookups.collect();
+        let plan = TablePlan { outputs, lookups, used: binder.used, missing: binder.missing.into_iter().collect() };
+        (plan.feeds_rows() || plan.feeds_lookups()).then_some(plan)
+    }
+
+    /// For each bound column, whether any rule reads it.
+    pub fn used_columns(&self) -> &[bool] {
+        &self.used
+    }
+
+    /// The columns that rules name and the table lacks. They read as NULL.
+    pub fn missing_columns(&self) -> &[String] {
+        &self.missing
+    }
+
+    pub fn feeds_rows(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
+    pub fn feeds_lookups(&self) -> bool {
+        !self.lookups.is_empty()
+    }
+
+    /// `row` has one value for each bound column; unused ones may be NULL.
+    pub fn evaluate(&self, row: &[Value<'_>], scratch: &mut Scratch, sink: &mut impl Sink) {
+        for (projection, targets) in &self.outputs {
+            let mut rendered = false;
+            for target in targets {
+                if !target.run(row, &mut scratch.entries, sink) {
+                    continue;
+                }
+                if !rendered && let Err(error) = projection.render(row, &mut scratch.json, &mut scratch.id) {
+                    sink.error(&error);
+                    break;
+                }
+                rendered = true;
+                for (bucket, _) in scratch.entries.iter() {
+                    sink.row(bucket, &projection.table, &scratch.id, &scratch.json);
+                }
+            }
+        }
+        for target in &self.lookups {
+            if target.run(row, &mut scratch.entries, sink) {
+                scratch.entries.iter().for_each(|(key, value)| sink.lookup(key, value));
+            }
+        }
+    }
+}
+
+impl Target {
+    /// Whether the row yields any entry.
+    fn run(&self, row: &[Value<'_>], entries: &mut Entries, sink: &mut impl Sink) -> bool {
+        let result = self.scan.run(self.id.as_str(), row, &Fuel::new(FUEL_PER_RULE), entries);
+        result.inspect_err(|error| sink.error(error)).is_ok() && !entries.is_empty()
+    }
+}
+
+impl Projection {
+    fn render(&self, row: &[Value<'_>], json: &mut String, id: &mut String) -> Result<(), EvalError> {
+        let context = Context { row, elements: &[], fuel: &Fuel::new(FUEL_PER_RULE) };
+        id.clear();
+        json.clear();
+        json.push('{');
+        for (index, (key, expr)) in self.columns.iter().enumerate() {
+            let computed;
+            let value = match expr {
+                Expr::Var(position) if *position < row.len() => &row[*position],
+                _ => {
+                    computed = expr.eval(&context)?;
+                    &computed
+                }
+            };
+            if matches!(value, Value::Blob(_)) {
+                continue;
+            }
+            json.push_str(if json.len() == 1 { &key[1..] } else { key });
+            let start = json.len();
+            match value {
+                Value::Text(text) => write_json_string(json, text),
+                Value::Integer(integer) => json.push_str(itoa::Buffer::new().format(*integer)),
+                Value::Real(real) => write_json_real(json, *real),
+                Value::Null | Value::Blob(_) => json.push_str("null"),
+            }
+            if self.id == Some(index) {
+                match value {
+                    Value::Text(text) => id.push_str(text),
+                    Value::Integer(_) => id.push_str(&json[start..]),
+                    Value::Real(real) => id.push_str(ryu_js::Buffer::new().format(*real)),
+                    Value::Null | Value::Blob(_) => {}
+                }
+            }
+        }
+        json.push('}');
+        Ok(())
+    }
+}
+
+/// The name under which a rule reads the table.
+struct Matched<'a> {
+    schema: &'a str,
+    name: &'a str,
+    suffix: &'a str,
+}
+
+impl<'a> Matched<'a> {
+    fn of(pattern: &TablePattern, names: &'a [(&str, &str)]) -> Option<Self> {
+        pattern.pick(names).map(|(schema, name)| Matched { schema, name, suffix: pattern.suffix(name) })
+    }
+}
+
+struct Binder<'a> {
+    columns: &'a [&'a str],
+    used: Vec<bool>,
+    missing: BTreeSet<String>,
+}
+
+impl Binder<'_> {
+    fn column(&mut self, name: &str) -> Option<Expr<usize>> {
+        let position = self.columns.iter().position(|column| *column == name);
+        match position {
+            Some(position) => self.used[position] = true,
+            None => drop(self.missing.insert(name.to_owned())),
+        }
+        position.map(Expr::Var)
+    }
+
+    fn field(&mut self, table: &Matched<'_>, field: &Field) -> Expr<usize> {
+        match field {
+            Field::Column(name) => self.column(name).unwrap_or(Expr::Literal(Literal::Null)),
+            Field::Schema => Expr::text(table.schema),
+            Field::TableName => Expr::text(table.name),
+            Field::TableSuffix => Expr::text(table.suffix),
+        }
+    }
+
+    fn projection(&mut self, table: &Matched<'_>, output: &Output) -> Projection {
+        // A bare column that the table lacks keeps its place here, in case `*` or a later entry fills it.
+        let mut entries: Vec<(&str, Option<Expr<usize>>)> = Vec::new();
+        let mut put = |name, value: Option<Expr<usize>>, replace: bool| {
+            let Some((_, entry)) = entries.iter_mut().find(|(known, _)| *known == name) else {
+                return entries.push((name, value));
+            };
+            *entry = match (entry.take(), value) {
+                (Some(old), Some(new)) if !replace && old != new => {
+                    Some(Expr::Call(Function::Coalesce, vec![old, new]))
+                }
+                (_, value) => value,
+            };
+        };
+        for column in &output.columns {
+            match column {
+                OutputColumn::Named(name, Expr::Var(Field::Column(source))) => {
+                    put(name.as_str(), self.column(source), true);
+                }
+                OutputColumn::Named(name, expr) => {
+                    put(name.as_str(), Some(expr.map(&mut |field| self.field(table, field), &|each| each)), true);
+                }
+                OutputColumn::All | OutputColumn::Remaining => {
+                    let all = *column == OutputColumn::All;
+                    for &name in self.columns.iter().filter(|name| all || !name.starts_with('_')) {
+                        put(name, self.column(name), all);
+                    }
+                }
+            }
+        }
+        let entries: Vec<_> = entries.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let id = entries.iter().position(|(name, _)| *name == "id");
+        let columns = entries.into_iter().map(|(name, value)| {
+            let mut key = String::from(",");
+            write_json_string(&mut key, name);
+            (key + ":", value)
+        });
+        Projection { table: output.alias.as_deref().unwrap_or(table.name).to_owned(), columns: columns.collect(), id }
+    }
+}
