@@ -4,6 +4,7 @@
 //! 1 for a failure and 2 for bad usage.
 
 mod common;
+mod token;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -45,7 +46,7 @@ enum Command {
 
     // Tail(tail::Args),
 
-    // Token(token::Args),
+    Token(token::Args),
 
     // Sync(sync::Args),
 }
@@ -74,7 +75,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Tail(args) => tail::run(args),
 
-        // Command::Token(args) => token::run(args),
+        Command::Token(args) => token::run(args),
 
         // Command::Sync(args) => sync::run(args),
     }

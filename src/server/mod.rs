@@ -1,3 +1,143 @@
-//! Serves sync streams to clients from the logs that a feed offers.
+//! Serves sync streams to clients, from the logs that a feed offers.
+//!
+//! Invariant: a client is shown only durable checkpoints of an activated history, and never an
+//! earlier one than it has seen.
+//!
+//! `director` follows the logs and publishes what `choice` decides to the `hub`, which wakes the
+//! sessions concerned. A `session` turns views into lines, `stream` drives it, and `routes` and
+//! `websocket` carry the lines away.
 
+mod admit;
+pub mod auth;
+mod cache;
+pub mod choice;
+mod compress;
+mod director;
+mod download;
+mod expiry;
+pub mod http;
+mod hub;
 mod reply;
+mod routes;
+mod session;
+mod stream;
+mod version;
+mod websocket;
+mod write_checkpoint;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use crate::config::Config;
+use crate::feed::Feed;
+use crate::ids::{HistoryId, Position};
+use crate::protocol::{ApiError, StreamRequest};
+use crate::telemetry::metrics;
+use auth::{Authenticator, KeyError};
+use director::Director;
+use hub::Hub;
+
+/// How long a drain waits beyond its period for clients that are slow to read their last lines.
+const STRAGGLERS: Duration = Duration::from_secs(1);
+const SMALLEST_BODY_LIMIT: usize = 1 << 20;
+/// A request names every bucket that the client holds.
+const BODY_BYTES_PER_BUCKET: usize = 200;
+const MAX_SUBSCRIPTIONS: usize = 1000;
+
+pub struct Server {
+    config: Arc<Config>,
+    feed: Arc<dyn Feed>,
+    auth: Authenticator,
+    hub: Arc<Hub>,
+    seats: Arc<Semaphore>,
+    slow_reads: Arc<Semaphore>,
+}
+
+/// What new connections are shown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Serving {
+    pub name: String,
+    pub history: HistoryId,
+    pub position: Position,
+}
+
+impl Server {
+    /// Needs a multi-threaded runtime, and [`http::serve`] for its router. `stop` begins a drain.
+    pub fn start(config: Arc<Config>, feed: Arc<dyn Feed>, stop: CancellationToken) -> Result<Arc<Self>, KeyError> {
+        let semaphore = |permits: usize| Arc::new(Semaphore::new(permits.min(Semaphore::MAX_PERMITS)));
+        let server = Arc::new(Self {
+            auth: Authenticator::start(&config)?,
+            hub: Arc::default(),
+            seats: semaphore(config.limits.max_concurrent_connections),
+            slow_reads: semaphore(config.limits.max_data_fetch_concurrency),
+            config,
+            feed,
+        });
+        // Its series are exported from the first use on.
+        metrics::server();
+        let director = Director::new(server.hub.clone(), server.feed.clone(), server.config.switch_spread);
+        let theirs = server.clone();
+        tokio::spawn(async move {
+            let drained = async {
+                stop.cancelled().await;
+                theirs.drain().await;
+            };
+            tokio::select! {
+                () = director.run() => {}
+                () = drained => {}
+            }
+        });
+        Ok(server)
+    }
+
+    /// The client routes, with CORS and the fallback for unknown routes.
+    pub fn router(self: &Arc<Self>) -> axum::Router {
+        routes::router(self.clone())
+    }
+
+    pub fn serving(&self) -> Option<Serving> {
+        let (served, version) = self.hub.status().borrow().served.clone()?;
+        Some(Serving { name: version.name.clone(), history: served.history, position: served.position })
+    }
+
+    pub fn connections(&self) -> usize {
+        self.hub.watchers()
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.hub.status().borrow().draining
+    }
+
+    /// Refuses new streams, and ends the open ones in turn so that they do not all come back at once.
+    pub async fn drain(&self) {
+        self.hub.drain(self.config.drain_period);
+        let _ = tokio::time::timeout(self.config.drain_period + STRAGGLERS, self.hub.until_empty()).await;
+    }
+
+    fn seat(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.seats.clone().try_acquire_owned().map_err(|_| {
+            let limit = self.config.limits.max_concurrent_connections;
+            let description = format!("This server has its limit of {limit} streams open (max_concurrent_connections)");
+            ApiError::new(429, "PSYNC_S2304", description)
+        })
+    }
+
+    fn body_limit(&self) -> usize {
+        SMALLEST_BODY_LIMIT.max(self.config.limits.max_buckets_per_connection.saturating_mul(BODY_BYTES_PER_BUCKET))
+    }
+
+    fn check_size(&self, request: &StreamRequest) -> Result<(), ApiError> {
+        match request.streams.subscriptions.len() {
+            count if count > MAX_SUBSCRIPTIONS => {
+                Err(ApiError::bad_request(format!("Too many subscriptions: {count} (limit of {MAX_SUBSCRIPTIONS})")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -28,6 +28,7 @@ pub struct ServerMetrics {
     pub auth_failures_total: IntCounterVec,
     /// By `reason`, one of [`RESYNCS`].
     pub resyncs_total: IntCounterVec,
+    pub unknown_streams_total: IntCounter,
 }
 
 /// A server's metrics. They are exported from the first call on, so an agent has none.
@@ -45,6 +46,10 @@ pub fn server() -> &'static ServerMetrics {
         sent_bytes_total: register(IntCounter::new("slotcar_sent_bytes_total", "Bytes sent to sync clients.")),
         auth_failures_total: by_reason("slotcar_auth_failures_total", "Refused client tokens.", &AUTH_FAILURES),
         resyncs_total: by_reason("slotcar_resyncs_total", "Clients that had to download afresh.", &RESYNCS),
+        unknown_streams_total: register(IntCounter::new(
+            "slotcar_unknown_streams_total",
+            "Subscriptions to streams that the rules do not have.",
+        )),
     });
     &SERVER
 }

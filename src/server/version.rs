@@ -1,0 +1,58 @@
+//! One history as a server uses it: its rules, and the names of its buckets on the wire.
+//!
+//! Invariant: a wire name starts with the source and the history, so no name is ever used for two
+//! histories. A client that kept ops under a reused name could lose updates without noticing.
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+
+use super::cache::LineCache;
+use crate::ids::{HistoryId, SourceTag};
+use crate::log::Header;
+use crate::rules::{Diagnostics, Rules};
+
+/// Six digits for the source, eight for the history, and a dot.
+const PREFIX_LENGTH: usize = 15;
+
+pub struct Version {
+    pub name: String,
+    pub history: HistoryId,
+    pub rules: Rules,
+    pub cache: LineCache,
+    prefix: String,
+}
+
+impl Version {
+    pub fn new(header: &Header) -> Result<Self, Diagnostics> {
+        let history = BASE64_URL_SAFE_NO_PAD.encode(&header.history.0.to_be_bytes()[2..]);
+        Ok(Self {
+            name: header.name.clone(),
+            history: header.history,
+            rules: Rules::compile(&header.rules)?,
+            cache: LineCache::default(),
+            prefix: format!("{}{history}.", source_prefix(header.source)),
+        })
+    }
+
+    pub fn wire_name(&self, local: &str) -> Box<str> {
+        [&self.prefix, local].concat().into()
+    }
+
+    pub fn owns(&self, wire_name: &str) -> bool {
+        wire_name.starts_with(&self.prefix)
+    }
+}
+
+/// Undoes [`Version::wire_name`].
+pub fn local_name(wire_name: &str) -> &str {
+    &wire_name[PREFIX_LENGTH..]
+}
+
+/// Picks out the names that any history of `source` gave.
+pub fn is_from(source: SourceTag) -> impl Fn(&str) -> bool {
+    let prefix = source_prefix(source);
+    move |name| name.starts_with(&prefix) && name.as_bytes().get(PREFIX_LENGTH - 1) == Some(&b'.')
+}
+
+fn source_prefix(source: SourceTag) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(source.0.to_be_bytes())
+}
