@@ -5,6 +5,8 @@
 
 mod common;
 mod token;
+mod doctor;
+mod slots;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -32,7 +34,7 @@ enum Command {
 
     // Validate(validate::Args),
 
-    // Doctor(doctor::Args),
+    Doctor(doctor::Args),
 
     // Status(status::Args),
 
@@ -40,7 +42,7 @@ enum Command {
 
     // Health(health::Args),
 
-    // Slots(slots::Args),
+    Slots(slots::Args),
 
     // Verify(verify::Args),
 
@@ -61,7 +63,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Validate(args) => validate::run(args),
 
-        // Command::Doctor(args) => doctor::run(args),
+        Command::Doctor(args) => doctor::run(args),
 
         // Command::Status(args) => status::run(args),
 
@@ -69,7 +71,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Health(args) => health::run(args),
 
-        // Command::Slots(args) => slots::run(args),
+        Command::Slots(args) => slots::run(args),
 
         // Command::Verify(args) => verify::run(args),
 

@@ -15,7 +15,7 @@ use super::preflight::Publication;
 use super::types::{self, TypeRow};
 use super::{Connection, PgType, Snapshot, Source, SourceError};
 use crate::ids::Lsn;
-use crate::rules::TablePattern;
+use crate::rules::{Rules, TablePattern, TablePlan};
 
 #[derive(Clone, Debug)]
 pub struct Catalog {
@@ -80,6 +80,13 @@ pub struct Membership {
 }
 
 impl TableShape {
+    /// `None` if no rule reads the table.
+    pub fn bind(&self, rules: &Rules) -> Option<TablePlan> {
+        let names: Vec<_> = self.names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())).collect();
+        let columns: Vec<_> = self.columns.iter().map(|column| column.name.as_str()).collect();
+        rules.bind(&names, &columns)
+    }
+
     /// The table's own name, for SQL.
     pub fn quoted_name(&self) -> String {
         let quote = |(schema, name): &(String, String)| [escape_identifier(schema), escape_identifier(name)].join(".");
@@ -195,13 +202,8 @@ struct IndexRow {
 
 impl Reply {
     fn shapes(&self, patterns: &[TablePattern]) -> Vec<TableShape> {
-        let wanted = |table: &&TableRow| {
-            table.levels.iter().enumerate().any(|(depth, level)| {
-                let mut usable = patterns.iter().filter(|pattern| depth == 0 || !pattern.is_wildcard());
-                usable.any(|pattern| pattern.matches(&level.schema, &level.name))
-            })
-        };
-        self.tables.iter().filter(wanted).map(|table| self.shape(table)).collect()
+        let shapes = self.tables.iter().map(|table| self.shape(table));
+        shapes.filter(|shape| patterns.iter().any(|pattern| pattern.pick(&shape.names).is_some())).collect()
     }
 
     fn shape(&self, table: &TableRow) -> TableShape {

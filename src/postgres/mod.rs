@@ -3,10 +3,11 @@
 //! Invariant: a value is spelt the same whether it was copied or streamed. Both kinds of connection
 //! pin the same output settings, and both paths end in [`values::convert`].
 
-// pub mod catalog;
+pub mod catalog;
 pub mod copy_text;
 pub mod pgoutput;
 pub mod preflight;
+pub mod review;
 pub mod slots;
 pub mod values;
 
@@ -20,7 +21,7 @@ mod stream;
 mod tls;
 mod types;
 
-// pub use catalog::{Catalog, Column, Identity, Membership, TableShape};
+pub use catalog::{Catalog, Column, Identity, Membership, TableShape};
 pub use connection::{Connection, Source};
 pub use error::{Recovery, SourceError};
 pub use preflight::SourceInfo;

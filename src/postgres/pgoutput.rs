@@ -69,7 +69,19 @@ pub enum Cell<'a> {
     Text(&'a str),
 }
 
+impl<'a> Old<'a> {
+    pub fn tuple(self) -> Tuple<'a> {
+        let (Self::Key(tuple) | Self::Full(tuple)) = self;
+        tuple
+    }
+}
+
 impl<'a> Tuple<'a> {
+    /// Its size on the wire.
+    pub fn bytes(self) -> usize {
+        self.cells.len()
+    }
+
     pub fn cells(self) -> impl ExactSizeIterator<Item = Cell<'a>> + Clone + use<'a> {
         let mut rest = self.cells;
         (0..self.columns).map(move |_| {

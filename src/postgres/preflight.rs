@@ -31,7 +31,7 @@ pub async fn check(connection: &Connection, source: &Source) -> Result<SourceInf
     }
     Ok(SourceInfo {
         version: connection.version(),
-        system_id: facts.system_id as u64,
+        system_id: facts.system_id(),
         database_oid: facts.database_oid,
         publication_oid: Publication::check(facts.publication.as_ref(), source.publication())?.oid,
         wal_end: parse(facts.wal_end.as_deref().ok_or(SourceError::Standby)?)?,
@@ -118,6 +118,10 @@ impl Facts {
             )
         });
         unchecked_text.into_iter().collect()
+    }
+
+    pub fn system_id(&self) -> u64 {
+        self.system_id as u64
     }
 
     pub fn has_publication(&self) -> bool {

@@ -143,10 +143,10 @@ impl Replication {
                 tracing::debug!("the server will not notice an abandoned slot creation: {error}");
             }
         }
-        let [_, point, snapshot] =
-            self.query(&format!("CREATE_REPLICATION_SLOT {} {kind}", self.slot))
-                .await
-                .map_err(|error| if error.code() == Some("53400") { SourceError::NoFreeSlot } else { error })?;
+        let [_, point, snapshot] = self
+            .query(&format!("CREATE_REPLICATION_SLOT {} {kind}", self.slot))
+            .await
+            .map_err(|error| if error.code() == Some("53400") { SourceError::NoFreeSlot } else { error })?;
         Ok((parse(&point)?, snapshot))
     }
 

@@ -1,0 +1,206 @@
+//! `slotcar doctor`: checks a database against the config, and says how to mend each fault.
+//!
+//! Invariant: it changes nothing in the database, and goes on past a fault wherever it can, so that
+//! one run lists everything.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use indicatif::HumanBytes;
+use tokio_postgres::types::Type;
+
+use super::{ConfigArg, runtime};
+use crate::config::Config;
+use crate::ids::{HistoryId, Lsn};
+use crate::postgres::preflight::Facts;
+use crate::postgres::{Connection, Replication, Slot, Source, SourceError, TableShape, catalog, review, slots};
+use crate::rules::Rules;
+use crate::telemetry::status::{Level, Problem};
+
+/// Check that the database is ready, and print the SQL for each fix
+///
+/// Exits with 1 if anything would stop replication. Warnings alone exit with 0.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, serde::Serialize)]
+struct Report {
+    passed: Vec<String>,
+    problems: Vec<Problem>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    let source = Source::new(config.need_source()?, &config.publication);
+    let mut report = Report::default();
+    if let Err(error) = runtime()?.block_on(async { examine(&config, &source?, &mut report).await }) {
+        report.problems.push(error.problem());
+    }
+    let count = |level| report.problems.iter().filter(|problem| problem.level == level).count();
+    let (errors, warnings) = (count(Level::Error), count(Level::Warning));
+    let mut out = std::io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        for line in &report.passed {
+            writeln!(out, "ok       {line}")?;
+        }
+        for problem in &report.problems {
+            writeln!(
+                out,
+                "{:<8} {}",
+                if problem.level == Level::Error { "error" } else { "warning" },
+                problem.message
+            )?;
+            if let Some(fix) = &problem.fix {
+                writeln!(out, "         fix: {fix}")?;
+            }
+        }
+        let verdict = if errors == 0 { "Ready to replicate" } else { "Not ready" };
+        writeln!(out, "\n{verdict} (errors: {errors}, warnings: {warnings}).")?;
+    }
+    Ok(if errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Report {
+    /// Records a check's problems, or else that it passed.
+    fn check(&mut self, passed: String, problems: impl IntoIterator<Item = Problem>) {
+        let before = self.problems.len();
+        self.problems.extend(problems);
+        if self.problems.len() == before {
+            self.passed.push(passed);
+        }
+    }
+}
+
+async fn examine(config: &Config, source: &Source, report: &mut Report) -> Result<(), SourceError> {
+    let connection = source.connect().await?;
+    let facts = Facts::read(&connection, source).await?;
+    let (major, minor) = (connection.version() / 10_000, connection.version() % 10_000);
+    let (role, database) = (&facts.role, &facts.database);
+    report.passed.push(format!("Postgres {major}.{minor} at {}, database {database}, role {role}", source.address()));
+
+    let (of_publication, of_server): (Vec<_>, Vec<_>) =
+        facts.faults(source).into_iter().partition(SourceError::is_lapse);
+    let problems = of_server.iter().map(SourceError::problem);
+    report.check("it is a primary with wal_level = logical, and the role may replicate".into(), problems);
+    if of_server.is_empty() {
+        let outcome = try_replication(source, &facts).await;
+        report.check("it accepts a replication connection".into(), outcome.err().map(|error| error.problem()));
+    }
+    let problems = of_publication.iter().map(SourceError::problem);
+    report.check(format!("publication {} sends every kind of change", source.publication()), problems);
+    report.problems.extend(facts.warnings());
+
+    let free = format!("{} replication slots and {} WAL senders are free", facts.free_slots, facts.free_senders);
+    let all_slots = slots::list(&connection).await?;
+    report.check(free, capacity(&facts, &all_slots));
+    report.check("no idle slot holds WAL, and max_slot_wal_keep_size is set".into(), retention(&facts, &all_slots));
+
+    let mut tables = Vec::new();
+    match load_rules(config) {
+        Err(problem) => report.problems.push(problem),
+        Ok(rules) => {
+            tables = catalog::tables(&connection, source, rules.tables()).await?;
+            let publication = facts.has_publication().then(|| source.publication());
+            let setting =
+                review::Setting { role, publication, allow_row_level_security: config.allow_row_level_security };
+            let passed = format!("every table that the rules read can be synced ({} in all)", tables.len());
+            report.check(passed, review::tables(&rules, &tables, &setting));
+        }
+    }
+    report.problems.extend(other_tables(&connection, source, &tables).await?);
+    Ok(())
+}
+
+async fn try_replication(source: &Source, facts: &Facts) -> Result<(), SourceError> {
+    let unused_name = slots::name("doctor", "doctor", HistoryId::random());
+    let server = Replication::connect(source, &unused_name, Lsn(0)).await?.identify().await?;
+    if server.system_id != facts.system_id() {
+        return Err(SourceError::Pooler("SQL and replication connections reach different servers".into()));
+    }
+    Ok(())
+}
+
+fn load_rules(config: &Config) -> Result<Rules, Problem> {
+    let failed = |why: String| {
+        Problem::error(
+            format!("the tables cannot be checked: {why}"),
+            "Mend the sync config; `slotcar validate` helps.",
+        )
+    };
+    let sync_config = config.need_sync_config().map_err(|error| failed(error.to_string()))?;
+    let text = sync_config.read().map_err(|error| failed(error.to_string()))?;
+    Rules::compile(&text).map_err(|_| failed("the sync config is invalid".into()))
+}
+
+fn capacity(facts: &Facts, all: &[Slot]) -> Vec<Problem> {
+    let has_run = all.iter().any(|slot| slot.this_database && slots::parse(&slot.name).is_some());
+    // One to replicate with, and one more for a deploy or a rebuild.
+    let wanted = if has_run { 1 } else { 2 };
+    let limits = [
+        ("max_replication_slots", facts.free_slots, facts.max_slots),
+        ("max_wal_senders", facts.free_senders, facts.max_senders),
+    ];
+    let short = limits.into_iter().filter(|(_, free, _)| *free < wanted).map(|(setting, free, limit)| {
+        let fix = format!("ALTER SYSTEM SET {setting} = {}; -- then restart Postgres", limit + 4);
+        match free == 0 && !has_run {
+            true => Problem::error(format!("{setting} is used up"), fix),
+            false => {
+                Problem::warning(format!("{setting} leaves no room for a deploy, a rebuild or `slotcar verify`"), fix)
+            }
+        }
+    });
+    short.collect()
+}
+
+fn retention(facts: &Facts, all: &[Slot]) -> Vec<Problem> {
+    let idle =
+        all.iter().filter(|slot| !slot.locked && slot.active_pid.is_none()).map(|Slot { name, status, .. }| {
+            let drop = match slots::parse(name) {
+                Some(_) => format!("slotcar slots drop {name}"),
+                None => format!("SELECT pg_drop_replication_slot('{name}');"),
+            };
+            Problem::warning(
+                format!("nothing reads slot {name}, which holds {} of WAL", HumanBytes(status.retained_bytes)),
+                format!("If its owner will not come back: {drop}"),
+            )
+        });
+    let uncapped = (!facts.wal_is_capped).then(|| {
+        Problem::warning(
+            "max_slot_wal_keep_size is unlimited, so a slot whose reader has stopped can fill the disk",
+            "ALTER SYSTEM SET max_slot_wal_keep_size = '10GB'; SELECT pg_reload_conf(); -- choose what the disk can spare",
+        )
+    });
+    idle.chain(uncapped).collect()
+}
+
+/// A publication breaks the application's writes to keyless tables even if no rule reads them.
+async fn other_tables(
+    connection: &Connection,
+    source: &Source,
+    synced: &[TableShape],
+) -> Result<Vec<Problem>, SourceError> {
+    const SQL: &str = "
+        SELECT c.oid::regclass::text FROM pg_publication_tables p
+        JOIN pg_namespace n ON n.nspname = p.schemaname JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = p.tablename
+        WHERE p.pubname = $1 AND c.oid <> ALL ($2) AND c.relkind = 'r' AND c.relreplident <> 'f' AND NOT EXISTS (
+            SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+              AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+        ORDER BY 1";
+    let synced: Vec<u32> = synced.iter().map(|table| table.oid).collect();
+    let rows = connection.query_typed(SQL, &[(&source.publication(), Type::TEXT), (&synced, Type::OID_ARRAY)]).await?;
+    let problem = |name: &str| {
+        Problem::warning(
+            format!("{name} is published and has no replica identity, so Postgres refuses its updates and deletes"),
+            format!("ALTER TABLE {name} REPLICA IDENTITY FULL; -- or publish only the tables that are synced"),
+        )
+    };
+    rows.iter().map(|row| Ok(problem(row.try_get(0)?))).collect()
+}
