@@ -1,1 +1,63 @@
-//! The agent's catalog and row index.
+//! What an agent keeps beside its log: the catalog (sled) and the row index (fjall).
+//!
+//! Invariant: both trail the log. The log's frames hold the redo for everything after the
+//! catalog's recovery point, so neither store is ever needed to confirm an LSN.
+
+mod catalog;
+mod folder;
+mod index;
+mod overlay;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use catalog::{Catalog, Deployment, HistoryRecord, RecoveryPoint, SourceIdentity, VersionRecord};
+pub use folder::Folder;
+pub use index::{RowIndex, Run, Scan};
+
+use crate::codec::Malformed;
+use crate::log::LogError;
+
+/// The version of the catalog, the row index and the private part of a frame.
+const FORMAT: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StateError {
+    #[error("cannot use {what}: {source}")]
+    Io { what: &'static str, source: io::Error },
+    #[error("{what} is damaged: {why}")]
+    Damaged { what: &'static str, why: String },
+    #[error(
+        "{} has storage format {found}, and this slotcar reads up to format {FORMAT}; \
+         run the newer slotcar that wrote it, or use an empty folder",
+        folder.display()
+    )]
+    NewerFormat { folder: PathBuf, found: u32 },
+    #[error(transparent)]
+    Log(#[from] LogError),
+}
+
+impl StateError {
+    pub fn damaged(what: &'static str, why: impl ToString) -> Self {
+        Self::Damaged { what, why: why.to_string() }
+    }
+
+    pub fn io(what: &'static str) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Io { what, source }
+    }
+
+    /// Whether stored data is wrong or gone, so that trying again cannot help.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. } | Self::Log(LogError::Damaged { .. }))
+    }
+
+    pub fn is_newer_format(&self) -> bool {
+        matches!(self, Self::NewerFormat { .. } | Self::Log(LogError::NewerFormat { .. }))
+    }
+}
+
+impl From<Malformed> for StateError {
+    fn from(error: Malformed) -> Self {
+        Self::damaged("the row index", error)
+    }
+}

@@ -1,0 +1,137 @@
+//! An agent's folder, held by one process at a time:
+//!
+//! ```text
+//! FORMAT                  the version of everything but the logs, which carry their own
+//! catalog/
+//! histories/<id>/log/
+//! histories/<id>/index/
+//! ```
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::{Catalog, FORMAT, StateError};
+use crate::ids::HistoryId;
+use crate::log::{FolderLock, lock_folder};
+
+const WHAT: &str = "the storage folder";
+
+pub struct Folder {
+    pub catalog: Catalog,
+    root: PathBuf,
+    _lock: FolderLock,
+}
+
+impl Folder {
+    /// A damaged catalog is replaced by an empty one, which makes every version rebuild.
+    pub fn open(root: &Path) -> Result<Self, StateError> {
+        let lock = lock_folder(root)?;
+        check_format(root)?;
+        let dir = root.join("catalog");
+        let catalog = match Catalog::open(&dir) {
+            Err(error) if error.is_damage() => {
+                tracing::error!("{error}; starting a new catalog, and serving the logs that exist while we rebuild");
+                remove_dir(&dir)?;
+                Catalog::open(&dir)?
+            }
+            other => other?,
+        };
+        Ok(Self { catalog, root: root.to_owned(), _lock: lock })
+    }
+
+    pub fn history_dir(&self, id: HistoryId) -> PathBuf {
+        self.root.join("histories").join(id.to_string())
+    }
+
+    pub fn log_dir(&self, id: HistoryId) -> PathBuf {
+        self.history_dir(id).join("log")
+    }
+
+    pub fn index_dir(&self, id: HistoryId) -> PathBuf {
+        self.history_dir(id).join("index")
+    }
+
+    /// Makes the history's folder and its parents durable, before anything in it is relied on.
+    pub fn create_history(&self, id: HistoryId) -> Result<(), StateError> {
+        let dir = self.log_dir(id);
+        fs::create_dir_all(&dir).map_err(StateError::io(WHAT))?;
+        dir.ancestors().take(4).try_for_each(|dir| File::open(dir)?.sync_all()).map_err(StateError::io(WHAT))
+    }
+
+    /// The histories that have a folder, whether or not the catalog knows them.
+    pub fn histories_on_disk(&self) -> Vec<HistoryId> {
+        let entries = fs::read_dir(self.root.join("histories")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    pub fn remove_index(&self, id: HistoryId) -> Result<(), StateError> {
+        remove_dir(&self.index_dir(id))
+    }
+
+    pub fn remove_history(&self, id: HistoryId) -> Result<(), StateError> {
+        remove_dir(&self.history_dir(id))?;
+        self.catalog.remove_history(id)
+    }
+
+    /// The bytes that one history takes.
+    pub fn used_bytes(&self, id: HistoryId) -> u64 {
+        size_of_tree(&self.history_dir(id))
+    }
+
+    pub fn available_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.root).map_or(0, |volume| volume.f_bavail.saturating_mul(volume.f_frsize))
+    }
+}
+
+fn check_format(root: &Path) -> Result<(), StateError> {
+    let path = root.join("FORMAT");
+    let text = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(StateError::io(WHAT))?,
+    };
+    if text.is_empty() {
+        let mut file = File::create(&path).map_err(StateError::io(WHAT))?;
+        let written = file.write_all(format!("slotcar {FORMAT}\n").as_bytes());
+        return written.and_then(|()| file.sync_all()).map_err(StateError::io(WHAT));
+    }
+    match String::from_utf8_lossy(&text).trim().strip_prefix("slotcar ").and_then(|number| number.parse().ok()) {
+        Some(found) if found > FORMAT => Err(StateError::NewerFormat { folder: root.to_owned(), found }),
+        Some(_) => Ok(()),
+        None => {
+            let why = format!("{} does not name a slotcar format; use an empty folder", path.display());
+            Err(StateError::damaged(WHAT, why))
+        }
+    }
+}
+
+fn remove_dir(dir: &Path) -> Result<(), StateError> {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(StateError::io(WHAT)(error)),
+        _ => Ok(()),
+    }
+}
+
+/// Files come and go under compaction, so whatever cannot be read counts as nothing.
+fn size_of_tree(dir: &Path) -> u64 {
+    use std::os::unix::fs::MetadataExt;
+    let size = |entry: fs::DirEntry| match entry.metadata() {
+        Ok(metadata) if metadata.is_dir() => size_of_tree(&entry.path()),
+        Ok(metadata) => metadata.blocks() * 512,
+        Err(_) => 0,
+    };
+    fs::read_dir(dir).into_iter().flatten().flatten().map(size).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_format_is_refused_by_name() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("FORMAT"), "slotcar 99\n").unwrap();
+        let error = Folder::open(dir.path()).err().unwrap();
+        assert!(error.is_newer_format() && error.to_string().contains("format 99"), "{error}");
+    }
+}

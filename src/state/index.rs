@@ -1,0 +1,255 @@
+//! The row index: from each source row's key to what that row produced.
+//!
+//! Invariant: fjall receives only changes whose frames are on disk. If it ran ahead of the log, a
+//! crash would leave entries that name ops which do not exist, and rows would never be sent.
+//!
+//! Every read and write goes through one overlay, which is handed to fjall as a sorted run. That
+//! bypasses fjall's journal and memtable, whose work the log already does.
+
+use std::iter::Peekable;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use fjall::compaction::Leveled;
+use fjall::config::{
+    BlockSizePolicy, BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy,
+    PinningPolicy,
+};
+use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions};
+
+use super::StateError;
+use super::overlay::Overlay;
+use crate::ids::RowKey;
+use crate::log::FrameSeq;
+
+const WHAT: &str = "the row index";
+
+/// Holds the last frame whose changes fjall has. It sorts after every row.
+const COVERED_KEY: [u8; 16] = [0xff; 16];
+
+const CACHE_BYTES: u64 = 12 << 20;
+
+pub struct RowIndex {
+    active: Overlay,
+    /// How much of `active` has been handed out as redo.
+    logged: usize,
+    /// On its way into fjall.
+    frozen: Option<Arc<Overlay>>,
+    rows: Keyspace,
+    _database: Database,
+}
+
+/// Changes to hand to fjall, on any thread, once their frames are on disk.
+pub struct Run {
+    changes: Arc<Overlay>,
+    rows: Keyspace,
+}
+
+/// A walk over a range of keys. It may miss changes made to keys ahead of it.
+pub struct Scan {
+    recent: Peekable<std::vec::IntoIter<RowKey>>,
+    stored: fjall::Iter,
+    next_stored: Option<(RowKey, fjall::Slice)>,
+}
+
+impl RowIndex {
+    /// Opens or creates it, and checks that it holds at least the changes up to `covered`.
+    pub fn open(dir: &Path, covered: FrameSeq) -> Result<Self, StateError> {
+        let database = Database::builder(dir).cache_size(CACHE_BYTES).worker_threads(1).open().map_err(failure)?;
+        let rows = database.keyspace("rows", options).map_err(failure)?;
+        let found = rows.get(COVERED_KEY).map_err(failure)?;
+        let found = found.and_then(|value| value.as_ref().try_into().ok()).map_or(0, u64::from_be_bytes);
+        if found < covered.0 {
+            return Err(StateError::damaged(WHAT, format!("it ends at frame {found}, before frame {}", covered.0)));
+        }
+        Ok(Self { active: Overlay::default(), logged: 0, frozen: None, rows, _database: database })
+    }
+
+    /// Replaces the contents of `value` with the entry, if there is one.
+    pub fn get(&self, key: RowKey, value: &mut Vec<u8>) -> Result<bool, StateError> {
+        let stored;
+        let found = match self.active.get(key).or_else(|| self.frozen.as_ref()?.get(key)) {
+            Some(recent) => recent,
+            None => {
+                stored = self.rows.get(key.0.to_be_bytes()).map_err(failure)?;
+                stored.as_deref()
+            }
+        };
+        value.clear();
+        value.extend_from_slice(found.unwrap_or_default());
+        Ok(found.is_some())
+    }
+
+    pub fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
+        self.active.set(key, value);
+    }
+
+    pub fn scan(&self, range: Range<RowKey>) -> Scan {
+        let recent = self.active.keys().chain(self.frozen.iter().flat_map(|frozen| frozen.keys()));
+        let mut recent: Vec<_> = recent.filter(|key| range.contains(key)).collect();
+        recent.sort_unstable();
+        recent.dedup();
+        let stored = self.rows.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
+        Scan { recent: recent.into_iter().peekable(), stored, next_stored: None }
+    }
+
+    /// The scan's next key, with its entry in `value`.
+    pub fn next(&self, scan: &mut Scan, value: &mut Vec<u8>) -> Result<Option<RowKey>, StateError> {
+        loop {
+            if scan.next_stored.is_none()
+                && let Some(item) = scan.stored.next()
+            {
+                let (key, stored) = item.into_inner().map_err(failure)?;
+                let key = key.as_ref().try_into().map_err(|_| StateError::damaged(WHAT, "a key is not 16 bytes"))?;
+                scan.next_stored = Some((RowKey(u128::from_be_bytes(key)), stored));
+            }
+            let stored_key = scan.next_stored.as_ref().map(|(key, _)| *key);
+            let Some(key) = scan.recent.next_if(|&key| stored_key.is_none_or(|stored| key <= stored)) else {
+                return Ok(scan.next_stored.take().map(|(key, stored)| {
+                    value.clear();
+                    value.extend_from_slice(&stored);
+                    key
+                }));
+            };
+            if stored_key == Some(key) {
+                scan.next_stored = None;
+            }
+            if self.get(key, value)? {
+                return Ok(Some(key));
+            }
+        }
+    }
+
+    pub fn redo_bytes(&self) -> usize {
+        self.active.records().len() - self.logged
+    }
+
+    /// The changes since the last call, for the next frame.
+    pub fn take_redo(&mut self) -> &[u8] {
+        let from = std::mem::replace(&mut self.logged, self.active.records().len());
+        &self.active.records()[from..]
+    }
+
+    /// Applies the redo of a frame that is already in the log.
+    pub fn replay(&mut self, redo: &[u8]) -> Result<(), StateError> {
+        self.active.redo(redo)?;
+        self.logged = self.active.records().len();
+        Ok(())
+    }
+
+    pub fn overlay_bytes(&self) -> usize {
+        self.active.bytes()
+    }
+
+    /// Starts a new overlay. The previous run must have been ingested, and all redo taken.
+    pub fn freeze(&mut self) -> Run {
+        assert!(self.frozen.is_none() && self.redo_bytes() == 0, "a run would skip the log or the previous run");
+        let changes = Arc::new(std::mem::take(&mut self.active));
+        self.logged = 0;
+        self.frozen = Some(changes.clone());
+        Run { changes, rows: self.rows.clone() }
+    }
+
+    /// Frees the frozen overlay, once fjall has it.
+    pub fn run_ingested(&mut self) {
+        self.frozen = None;
+    }
+}
+
+impl Run {
+    /// Returns once the run is on disk.
+    pub fn ingest(self, covered: FrameSeq) -> Result<(), StateError> {
+        let mut ingestion = self.rows.start_ingestion().map_err(failure)?;
+        for (key, value) in self.changes.sorted() {
+            match value {
+                Some(value) => ingestion.write(key, value),
+                None => ingestion.write_tombstone(key),
+            }
+            .map_err(failure)?;
+        }
+        ingestion.write(COVERED_KEY, covered.0.to_be_bytes()).map_err(failure)?;
+        ingestion.finish().map_err(failure)
+    }
+}
+
+/// Filters and block indexes are paged through the cache, so memory does not grow with the rows.
+fn options() -> KeyspaceCreateOptions {
+    KeyspaceCreateOptions::default()
+        .data_block_size_policy(BlockSizePolicy::all(4096))
+        .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
+        .filter_policy(FilterPolicy::all(FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0))))
+        .filter_block_partitioning_policy(PartitioningPolicy::all(true))
+        .index_block_partitioning_policy(PartitioningPolicy::all(true))
+        .filter_block_pinning_policy(PinningPolicy::all(false))
+        .index_block_pinning_policy(PinningPolicy::all(false))
+        .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(12)))
+}
+
+fn failure(error: fjall::Error) -> StateError {
+    use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    match error {
+        fjall::Error::Io(source) | fjall::Error::Storage(fjall::LsmError::Io(source))
+            if !matches!(source.kind(), NotFound | UnexpectedEof | InvalidData) =>
+        {
+            StateError::Io { what: WHAT, source }
+        }
+        fjall::Error::Poisoned | fjall::Error::Locked => {
+            StateError::Io { what: WHAT, source: std::io::Error::other(error.to_string()) }
+        }
+        other => StateError::damaged(WHAT, other),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn reads_and_scans_agree_with_a_map_across_runs_and_reopening() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
+        let (mut model, mut value) = (BTreeMap::new(), Vec::new());
+        let mut run: Option<Run> = None;
+        for frame in 1..=9 {
+            for _ in 0..60 {
+                let key = RowKey(random.u128(..100));
+                let new = random.bool().then(|| vec![frame as u8; random.usize(..5)]);
+                index.set(key, new.as_deref());
+                match new {
+                    Some(new) => model.insert(key, new),
+                    None => model.remove(&key),
+                };
+            }
+            let redo = index.take_redo().to_vec();
+            if let Some(run) = run.take() {
+                run.ingest(FrameSeq(frame - 1)).unwrap();
+                index.run_ingested();
+            }
+            if frame % 3 == 0 {
+                drop(index);
+                index = RowIndex::open(dir.path(), FrameSeq(frame - 1)).unwrap();
+                index.replay(&redo).unwrap();
+            }
+            run = Some(index.freeze());
+
+            let (mut scan, mut scanned) = (index.scan(RowKey(10)..RowKey(90)), BTreeMap::new());
+            while let Some(key) = index.next(&mut scan, &mut value).unwrap() {
+                assert!(scanned.insert(key, value.clone()).is_none());
+            }
+            assert!(scanned.iter().eq(model.range(RowKey(10)..RowKey(90))));
+            for key in (0..100).map(RowKey) {
+                assert_eq!(index.get(key, &mut value).unwrap().then_some(&value), model.get(&key));
+            }
+        }
+    }
+
+    #[test]
+    fn an_index_behind_the_recovery_point_is_damaged() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(RowIndex::open(dir.path(), FrameSeq(7)).is_err_and(|error| error.is_damage()));
+    }
+}

@@ -1,0 +1,71 @@
+//! Row index changes that are still only in memory and in the log.
+//!
+//! Records are appended to one buffer and never rewritten, so the part added since the last frame
+//! is, byte for byte, that frame's redo.
+
+use foldhash::HashMap;
+
+use crate::codec::{Malformed, Reader, put_varint};
+use crate::ids::RowKey;
+
+#[derive(Default)]
+pub struct Overlay {
+    /// Each record is a key, then 0 for a removal or the value's length plus 1, then the value.
+    records: Vec<u8>,
+    /// Where the latest record of each key starts. Byte keys keep the table free of padding.
+    latest: HashMap<[u8; 16], usize>,
+}
+
+impl Overlay {
+    /// `Some(None)` means that the key was removed.
+    pub fn get(&self, key: RowKey) -> Option<Option<&[u8]>> {
+        self.latest.get(&key.0.to_be_bytes()).map(|&at| self.value_at(at))
+    }
+
+    pub fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
+        let key = key.0.to_be_bytes();
+        self.latest.insert(key, self.records.len());
+        self.records.extend_from_slice(&key);
+        put_varint(&mut self.records, value.map_or(0, |value| value.len() as u64 + 1));
+        self.records.extend_from_slice(value.unwrap_or_default());
+    }
+
+    pub fn records(&self) -> &[u8] {
+        &self.records
+    }
+
+    /// Applies records that another overlay wrote.
+    pub fn redo(&mut self, records: &[u8]) -> Result<(), Malformed> {
+        let mut reader = Reader(records);
+        while !reader.is_empty() {
+            let (key, value) = read_record(&mut reader)?;
+            self.set(key, value);
+        }
+        Ok(())
+    }
+
+    /// The memory that it holds, roughly.
+    pub fn bytes(&self) -> usize {
+        self.records.len() + self.latest.len() * 40
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = RowKey> {
+        self.latest.keys().map(|key| RowKey(u128::from_be_bytes(*key)))
+    }
+
+    pub fn sorted(&self) -> impl Iterator<Item = ([u8; 16], Option<&[u8]>)> {
+        let mut entries: Vec<_> = self.latest.iter().map(|(key, at)| (*key, *at)).collect();
+        entries.sort_unstable_by_key(|(key, _)| u128::from_be_bytes(*key));
+        entries.into_iter().map(|(key, at)| (key, self.value_at(at)))
+    }
+
+    fn value_at(&self, at: usize) -> Option<&[u8]> {
+        read_record(&mut Reader(&self.records[at..])).expect("`set` writes whole records").1
+    }
+}
+
+fn read_record<'a>(reader: &mut Reader<'a>) -> Result<(RowKey, Option<&'a [u8]>), Malformed> {
+    let key = RowKey(u128::from_be_bytes(reader.array()?));
+    let length = reader.varint()?.checked_sub(1);
+    Ok((key, length.map(|length| reader.take(length as usize)).transpose()?))
+}
