@@ -4,7 +4,9 @@
 //! pin the same output settings, and both paths end in [`values::convert`].
 
 pub mod catalog;
+pub mod copy;
 pub mod copy_text;
+pub mod marker;
 pub mod pgoutput;
 pub mod preflight;
 pub mod review;

@@ -1,0 +1,330 @@
+//! Turns a new version of a source row into ops and an index entry.
+//!
+//! Invariant: a row's entry lists exactly its live PUTs. Every op is the difference between that
+//! list and the new one, so writing the same version twice emits nothing, and an op always knows
+//! which PUT it supersedes.
+
+use std::hash::Hasher;
+use std::ops::Range;
+
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use super::entry::{Entry, Field, Output, Shelf, Target};
+use super::saved::Phase;
+use super::store::Store;
+use super::table::Table;
+use crate::codec::{Malformed, Reader};
+use crate::ids::{OpId, RowKey};
+use crate::log::{BucketRef, NewOp};
+use crate::postgres::values;
+use crate::rules::{EvalError, Scratch, Sink};
+use crate::value::{Value, ValueOptions};
+
+/// Postgres moves values out of line only in rows of about 2 kB or more. Guessing wrong either way
+/// is safe: it costs some disk or a re-read.
+const TOASTABLE_ROW_BYTES: usize = 1800;
+/// A value no longer than a TOAST pointer stays in line.
+const TOASTABLE_VALUE_BYTES: usize = 18;
+
+/// What a source row has become.
+#[derive(Clone, Copy)]
+pub enum Version<'a> {
+    Gone,
+    Whole(&'a [Field<'a>]),
+    /// Some fields are missing. What clients hold stays as it is until a re-read brings them.
+    Incomplete {
+        fields: &'a [Field<'a>],
+        xid: u32,
+    },
+    /// A row of a table with no key, and how many of it there are.
+    Counted {
+        fields: &'a [Field<'a>],
+        copies: i64,
+    },
+}
+
+/// Where a version comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Stream,
+    Read,
+}
+
+pub struct Rows {
+    pub last_op: OpId,
+    pub evaluation_errors: u64,
+    pub oversized_rows: u64,
+    hasher: SipHasher13,
+    content_seed: u64,
+    options: ValueOptions,
+    scratch: Scratch,
+    produced: Produced,
+    outputs: Vec<u8>,
+    held: Vec<u8>,
+    entry: Vec<u8>,
+}
+
+impl Rows {
+    pub fn new(last_op: OpId, secret: &[u8; 16], options: ValueOptions, max_row_bytes: usize) -> Self {
+        let hasher = SipHasher13::new_with_key(secret);
+        Self {
+            last_op,
+            evaluation_errors: 0,
+            oversized_rows: 0,
+            hasher,
+            content_seed: hasher.finish(),
+            options,
+            scratch: Scratch::default(),
+            produced: Produced { max_row_bytes, ..Produced::default() },
+            outputs: Vec::new(),
+            held: Vec::new(),
+            entry: Vec::new(),
+        }
+    }
+
+    /// `None` if a field of the row's identity is missing. With no key, every field is part of it.
+    pub fn key(&self, table: &Table, fields: &[Field]) -> Option<RowKey> {
+        let mut hasher = self.hasher;
+        let mut add = |field: &Field| {
+            let text = field.text();
+            hasher.write(&text.map_or(u64::MAX, |text| text.len() as u64).to_le_bytes());
+            hasher.write(text.unwrap_or_default().as_bytes());
+            (*field != Field::Missing).then_some(())
+        };
+        match table.state.layout.key.as_slice() {
+            [] => fields.iter().try_for_each(add)?,
+            key => key.iter().try_for_each(|&column| add(fields.get(column)?))?,
+        }
+        Some(Shelf::Rows.key(table.state.number, hasher.finish128().as_u128()))
+    }
+
+    /// Replaces the entry `stored` (empty if there is none) by that of `version`.
+    pub fn write(
+        &mut self,
+        table: &mut Table,
+        key: RowKey,
+        stored: &[u8],
+        version: Version,
+        origin: Origin,
+        store: &mut impl Store,
+    ) -> Result<(), Malformed> {
+        let old = Entry::read(stored)?;
+        let mut new = Entry { epoch: table.state.epoch, ..Entry::default() };
+        self.produced.clear();
+        self.outputs.clear();
+        self.held.clear();
+        match version {
+            Version::Gone => {}
+            Version::Whole(fields) => {
+                self.evaluate(table, fields);
+                self.hold_toastable(fields);
+            }
+            Version::Incomplete { fields, xid } => {
+                new.incomplete = Some(xid);
+                fields.iter().for_each(|field| field.write(&mut self.held));
+            }
+            Version::Counted { fields, copies } => {
+                new.copies = copies;
+                if copies > 0 {
+                    self.evaluate(table, fields);
+                }
+            }
+        }
+        match version {
+            Version::Incomplete { .. } => self.outputs.extend_from_slice(old.outputs),
+            _ => self.emit_difference(key, old.outputs, store)?,
+        }
+        let new = Entry { oversized: self.produced.oversized, outputs: &self.outputs, held: &self.held, ..new };
+
+        if new.incomplete.is_some() != old.incomplete.is_some() {
+            store.set(Shelf::Incomplete.moved(key), new.incomplete.map(|_| &[][..]));
+            table.count(|state| &mut state.incomplete, new.incomplete.is_some());
+        }
+        if new.oversized != old.oversized {
+            table.count(|state| &mut state.oversized, new.oversized);
+        }
+
+        // A chunk that was read before this change must find that the stream has been here.
+        let copying = matches!(table.state.phase, Phase::Copying { .. });
+        let tombstone = new.is_empty() && copying && origin == Origin::Stream && table.has_key();
+        self.entry.clear();
+        if tombstone || !new.is_empty() {
+            new.write(&mut self.entry);
+        }
+        if self.entry != stored {
+            store.set(key, Some(self.entry.as_slice()).filter(|entry| !entry.is_empty()));
+            if tombstone {
+                store.set(Shelf::Tombstones.moved(key), Some(&[]));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a PUT again under a new op id, unless the row has changed since.
+    pub fn renew(
+        &mut self,
+        key: RowKey,
+        stored: &[u8],
+        op: OpId,
+        data: &[u8],
+        store: &mut impl Store,
+    ) -> Result<(), Malformed> {
+        let old = Entry::read(stored)?;
+        let mut reader = Reader(old.outputs);
+        self.outputs.clear();
+        while let Some(mut output) = Output::read_next(&mut reader)? {
+            if output.op == op {
+                output.op = emit(&mut self.last_op, key, &output, Some(data), Some(op), store);
+            }
+            output.write(&mut self.outputs);
+        }
+        if self.outputs != old.outputs {
+            self.entry.clear();
+            Entry { outputs: &self.outputs, ..old }.write(&mut self.entry);
+            store.set(key, Some(&self.entry));
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self, table: &mut Table, fields: &[Field]) {
+        let columns = table.state.layout.columns.iter().zip(table.plan.used_columns());
+        let row: Vec<Value> = (fields.iter().zip(columns))
+            .map(|(field, (column, used))| match field.text() {
+                Some(text) if *used => values::convert(&column.kind, text, self.options),
+                _ => Value::Null,
+            })
+            .collect();
+        table.plan.evaluate(&row, &mut self.scratch, &mut self.produced);
+        if let Some(error) = self.produced.error.take() {
+            self.evaluation_errors += 1;
+            table.evaluation_error = Some(error);
+        }
+        if self.produced.oversized {
+            self.oversized_rows += 1;
+            table.state.oversized_key = table.describe_key(fields);
+            table.dirty = true;
+        }
+    }
+
+    fn hold_toastable(&mut self, fields: &[Field]) {
+        let length = |field: &Field| field.text().map_or(0, str::len);
+        let large = fields.iter().map(length).sum::<usize>() >= TOASTABLE_ROW_BYTES;
+        let worth_holding = |field: &Field| {
+            (matches!(field, Field::Toasted(_)) || (large && length(field) > TOASTABLE_VALUE_BYTES))
+                && length(field) <= self.produced.max_row_bytes
+        };
+        if fields.iter().any(worth_holding) {
+            for field in fields {
+                if worth_holding(field) { *field } else { Field::Missing }.write(&mut self.held);
+            }
+        }
+    }
+
+    /// Walks the old outputs and the new ones, which are in the same order.
+    fn emit_difference(&mut self, key: RowKey, old: &[u8], store: &mut impl Store) -> Result<(), Malformed> {
+        let mut reader = Reader(old);
+        let mut old = Output::read_next(&mut reader)?;
+        for (target, data) in self.produced.sorted() {
+            while let Some(gone) = old.filter(|old| old.target < target) {
+                emit(&mut self.last_op, key, &gone, None, Some(gone.op), store);
+                old = Output::read_next(&mut reader)?;
+            }
+            let previous = old.filter(|old| old.target == target);
+            if previous.is_some() {
+                old = Output::read_next(&mut reader)?;
+            }
+            let content_hash = xxhash_rust::xxh3::xxh3_64_with_seed(data, self.content_seed);
+            let mut output = Output { target, op: OpId(0), content_hash };
+            output.op = match previous {
+                Some(previous) if previous.content_hash == content_hash => previous.op,
+                _ => emit(&mut self.last_op, key, &output, Some(data), previous.map(|previous| previous.op), store),
+            };
+            output.write(&mut self.outputs);
+        }
+        while let Some(gone) = old {
+            emit(&mut self.last_op, key, &gone, None, Some(gone.op), store);
+            old = Output::read_next(&mut reader)?;
+        }
+        Ok(())
+    }
+}
+
+fn emit(
+    last_op: &mut OpId,
+    row: RowKey,
+    output: &Output,
+    data: Option<&[u8]>,
+    supersedes: Option<OpId>,
+    store: &mut impl Store,
+) -> OpId {
+    last_op.0 += 1;
+    let Output { target, content_hash, .. } = *output;
+    let op = NewOp { id: *last_op, row, table: target.table, object_id: target.id, data, supersedes, content_hash };
+    store.push(BucketRef { space: target.space(), name: target.bucket }, op);
+    *last_op
+}
+
+/// What the rules made of one row.
+#[derive(Default)]
+struct Produced {
+    max_row_bytes: usize,
+    text: String,
+    items: Vec<Item>,
+    oversized: bool,
+    error: Option<String>,
+}
+
+struct Item {
+    lookup: bool,
+    /// Bucket, table, id and data, as ranges of the text.
+    parts: [Range<usize>; 4],
+}
+
+impl Item {
+    fn target<'a>(&self, text: &'a str) -> Target<'a> {
+        let part = |index: usize| &text[self.parts[index].clone()];
+        Target { lookup: self.lookup, bucket: part(0), table: part(1), id: part(2) }
+    }
+}
+
+impl Produced {
+    fn clear(&mut self) {
+        self.text.clear();
+        self.items.clear();
+        self.oversized = false;
+    }
+
+    fn add(&mut self, lookup: bool, parts: [&str; 4]) {
+        let parts = parts.map(|part| {
+            self.text.push_str(part);
+            self.text.len() - part.len()..self.text.len()
+        });
+        self.items.push(Item { lookup, parts });
+    }
+
+    /// Each target once, with the data that was first given for it.
+    fn sorted(&mut self) -> impl Iterator<Item = (Target<'_>, &[u8])> {
+        let text = self.text.as_str();
+        self.items.sort_by(|a, b| a.target(text).cmp(&b.target(text)));
+        self.items.dedup_by(|a, b| a.target(text) == b.target(text));
+        self.items.iter().map(|item| (item.target(text), &text.as_bytes()[item.parts[3].clone()]))
+    }
+}
+
+impl Sink for Produced {
+    fn row(&mut self, bucket: &str, table: &str, id: &str, json: &str) {
+        if json.len() > self.max_row_bytes {
+            self.oversized = true;
+        } else {
+            self.add(false, [bucket, table, id, json]);
+        }
+    }
+
+    fn lookup(&mut self, key: &str, value: &str) {
+        self.add(true, [key, "", value, ""]);
+    }
+
+    fn error(&mut self, error: &EvalError) {
+        self.error.get_or_insert_with(|| error.to_string());
+    }
+}

@@ -1,0 +1,105 @@
+//! What the core must find again after a crash. Each frame carries a [`Delta`], in the same write
+//! as the ops and index changes that it accounts for, so the three can never disagree.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::roles::Standing;
+use crate::ids::{Lsn, OpId, Position};
+use crate::postgres::copy::Layout;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Saved {
+    pub progress: Progress,
+    /// By table oid.
+    pub tables: BTreeMap<u32, TableState>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Delta {
+    pub progress: Progress,
+    /// The tables that changed; `None` for one that is gone.
+    pub tables: Vec<(u32, Option<TableState>)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// Every transaction that commits before this is applied. It is all that we ever confirm.
+    pub resume_from_lsn: Lsn,
+    /// The last transaction that was applied whole. Meeting it again shows that the WAL is the same.
+    pub last_transaction: Option<Transaction>,
+    /// The transaction that is partly applied, and how many of its row changes are in.
+    pub partial: Option<(Transaction, u64)>,
+    /// Every table is copied. Set explicitly, and cleared when one must be copied again.
+    pub snapshot_done: bool,
+    /// Something that we read outside the stream may reflect commits up to here.
+    pub no_checkpoint_before: Lsn,
+    pub last_op: OpId,
+    pub checkpoint: Option<Position>,
+    /// Added to an LSN to give a [`Position`]. It only grows.
+    pub clock_offset: u64,
+    pub tables_numbered: u32,
+    pub standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transaction {
+    pub commit_lsn: Lsn,
+    pub xid: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableState {
+    /// The table's part of each row key. Unlike an oid, it is never reused.
+    pub number: u32,
+    pub layout: Layout,
+    /// Rises whenever what we hold stops being trusted. An index entry of an earlier epoch only
+    /// tells what clients were sent, and a read begun in one is void.
+    pub epoch: u32,
+    pub phase: Phase,
+    /// The epoch of the first copy. During that one, the index has no earlier entries.
+    pub first_epoch: Option<u32>,
+    pub rows_copied: u64,
+    /// Rows that wait for a re-read.
+    pub incomplete: u64,
+    /// Rows that are left out for their size, and the key of the latest.
+    pub oversized: u64,
+    pub oversized_key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Waiting for a copy to begin. Its streamed changes are ignored, as the copy will see them.
+    Stale,
+    /// `remaining` holds the tuple ranges still to copy, out of `0..end`, once the table is measured.
+    Copying {
+        end: u64,
+        remaining: Option<Vec<Range<u64>>>,
+    },
+    Live,
+}
+
+impl Saved {
+    /// The state of a history whose slot has just been created.
+    pub fn new(consistent_point: Lsn, clock_offset: u64) -> Self {
+        let progress = Progress {
+            resume_from_lsn: consistent_point,
+            no_checkpoint_before: consistent_point,
+            clock_offset,
+            ..Progress::default()
+        };
+        Self { progress, tables: BTreeMap::new() }
+    }
+
+    pub fn apply(&mut self, delta: Delta) {
+        self.progress = delta.progress;
+        for (oid, state) in delta.tables {
+            match state {
+                Some(state) => self.tables.insert(oid, state),
+                None => self.tables.remove(&oid),
+            };
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! The real core, with a model of the loop around it in which anything may happen in any order.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, Weak};
+
+use fastrand::Rng;
+
+use super::disk::{Disk, Live};
+use super::source::{self, Database, FIRST_XID, KEYED, KEYLESS, Source};
+use crate::agent::core::*;
+use crate::ids::{HistoryId, Lsn, OpId, Position};
+use crate::postgres::WalEvent;
+use crate::rules::Rules;
+
+pub fn rules(label: &str) -> Arc<Rules> {
+    let text = format!(
+        "config: {{edition: 3}}
+streams:
+  keyed: {{query: \"SELECT id, n, big, '{label}' AS label FROM t WHERE n = auth.parameter('n')\"}}
+  some: {{query: \"SELECT id, big FROM t AS ones WHERE n = 1\"}}
+  keyless: {{query: \"SELECT big AS id, n FROM k WHERE n IN (SELECT n FROM t WHERE id = auth.parameter('id'))\"}}"
+    );
+    Arc::new(Rules::compile(&text).unwrap())
+}
+
+/// What [`rules`] mean, worked out without them: each client table with its rows' data, and the
+/// number of lookup entries.
+fn expected(database: &Database, label: &str) -> (Vec<(String, String)>, usize) {
+    let mut rows = Vec::new();
+    for (_, source::Row { id, n, big }) in database.table(KEYED) {
+        rows.push(("t".to_owned(), format!(r#"{{"id":{id},"n":{n},"big":"{big}","label":"{label}"}}"#)));
+        rows.extend((*n == 1).then(|| ("ones".to_owned(), format!(r#"{{"id":{id},"big":"{big}"}}"#))));
+    }
+    let distinct: BTreeSet<_> = database.table(KEYLESS).map(|(_, row)| (&row.big, row.n)).collect();
+    rows.extend(distinct.iter().map(|(big, n)| ("k".to_owned(), format!(r#"{{"id":"{big}","n":{n}}}"#))));
+    rows.sort();
+    (rows, database.table(KEYED).count())
+}
+
+fn held(live: &Live) -> (Vec<(String, String)>, usize) {
+    let data = live.iter().filter(|(place, _)| !place.0);
+    let mut rows: Vec<_> =
+        data.map(|(place, (_, data))| (place.2.clone(), String::from_utf8(data.to_vec()).unwrap())).collect();
+    rows.sort();
+    let lookups = live.len() - rows.len();
+    (rows, lookups)
+}
+
+pub struct Agent {
+    pub settings: Settings,
+    pub disk: Disk,
+    pub intent: Intent,
+    pub retired: bool,
+    /// Even if a crash has undone it since.
+    pub latest_activation: Option<Position>,
+    pub checkpoints_compared: usize,
+    pub rereads: usize,
+    confirmed: Lsn,
+    /// Silent rewrites are allowed to go unnoticed until a catalog poll shows them.
+    rewrites_known: u32,
+    connection: Option<Connection>,
+}
+
+struct Connection {
+    core: Core,
+    /// The next commit to send, and what is left of the last.
+    next_commit: usize,
+    sending: VecDeque<WalEvent>,
+    described: BTreeSet<u32>,
+    /// Each with the number of commits that there were when it was asked for.
+    reads: Vec<(Weak<Lease>, Read, usize)>,
+    /// Results on their way to the core, each with the rewrites that it shows.
+    results: VecDeque<(Event, u32)>,
+    outbox: VecDeque<Effect>,
+    poll: bool,
+}
+
+impl Agent {
+    pub fn new(name: &str, rules: Arc<Rules>, intent: Intent, source: &Source, random: &mut Rng) -> Self {
+        let history = HistoryId(random.u64(..1 << 48));
+        let settings = Settings {
+            rules,
+            publication: "p".into(),
+            identity: Identity { name: name.into(), history, born_at_ms: source.end.0, connection: 0 },
+            keys: MarkerKeys::new("test".into(), b"key", &[]),
+            secret: random.u128(..).to_le_bytes(),
+            max_row_bytes: 1 << 20,
+            chunk_span: random.u64(4..40),
+            chunks_in_flight: random.usize(1..4),
+            rollback_window_ms: 3000,
+        };
+        let mut saved = Saved::new(source.end, 0);
+        // Sometimes the ops have outrun the clock.
+        if random.u8(..4) == 0 {
+            saved.progress.last_op = OpId((source.end.0 + 100_000) * 1024);
+        }
+        Self {
+            settings,
+            disk: Disk::new(saved, random.fork()),
+            intent,
+            retired: false,
+            latest_activation: None,
+            checkpoints_compared: 0,
+            rereads: 0,
+            confirmed: source.end,
+            rewrites_known: 0,
+            connection: None,
+        }
+    }
+
+    pub fn crash(&mut self) {
+        self.connection = None;
+        self.disk.crash();
+    }
+
+    /// Loses the connection and nothing else. A crash of Postgres can also take the slot back.
+    pub fn disconnect(&mut self, slot_falls_back: u64) {
+        if let Some(mut connection) = self.connection.take() {
+            connection.core.cut(&mut self.disk).unwrap();
+            self.disk.sync(usize::MAX);
+        }
+        self.confirmed = Lsn(self.confirmed.0.saturating_sub(slot_falls_back)).max(self.created_at());
+    }
+
+    fn created_at(&self) -> Lsn {
+        Lsn(self.settings.identity.born_at_ms)
+    }
+
+    /// Does one of the things that could happen next.
+    pub fn act(&mut self, source: &mut Source, now_ms: u64, random: &mut Rng) {
+        if self.retired {
+            return;
+        }
+        let surroundings = Surroundings { now_ms, intent: self.intent, catalog_is_recent: true };
+        let mut connection = self.connection.take().unwrap_or_else(|| self.connect(source, surroundings, random));
+        connection.core.look_around(surroundings);
+        for _ in 0..if random.u8(..8) == 0 { 12 } else { 1 } {
+            if let Some(event) = self.next_event(&mut connection, source, random) {
+                connection.core.step(event, &mut self.disk).unwrap();
+            }
+            for effect in connection.core.take_effects() {
+                match effect {
+                    Effect::ReadCatalog => connection.poll = true,
+                    Effect::Read(lease, read) => connection.reads.push((lease, read, source.wal.len())),
+                    Effect::Retire => self.retired = true,
+                    emit => connection.outbox.push_back(emit),
+                }
+            }
+            self.compare(source);
+        }
+        self.connection = Some(connection);
+    }
+
+    pub fn beat(&mut self) {
+        if let Some(connection) = self.connection.as_mut().filter(|_| !self.retired) {
+            connection.core.step(Event::Beat, &mut self.disk).unwrap();
+            connection.poll = true;
+        }
+    }
+
+    fn connect(&mut self, source: &Source, surroundings: Surroundings, random: &mut Rng) -> Connection {
+        self.settings.identity.connection = random.u64(..);
+        let saved = self.disk.open.saved.clone();
+        assert!(self.confirmed <= saved.progress.resume_from_lsn, "a position was confirmed and then lost");
+        Connection {
+            core: Core::new(self.settings.clone(), saved, self.confirmed, surroundings).unwrap(),
+            next_commit: source.wal.partition_point(|commit| commit.lsn < self.confirmed),
+            sending: VecDeque::new(),
+            described: BTreeSet::new(),
+            reads: Vec::new(),
+            results: VecDeque::new(),
+            outbox: VecDeque::new(),
+            poll: false,
+        }
+    }
+
+    fn next_event(&mut self, connection: &mut Connection, source: &mut Source, random: &mut Rng) -> Option<Event> {
+        match random.u8(..24) {
+            0 => connection.core.cut(&mut self.disk).unwrap(),
+            1 => self.disk.sync(random.usize(1..9)),
+            2 if connection.core.may_confirm() => self.confirmed = self.disk.durable.saved.progress.resume_from_lsn,
+            3 | 4 => match connection.outbox.pop_front()? {
+                Effect::Emit(marker) => source.emit("test", self.settings.keys.seal(&marker)),
+                Effect::Pad(bytes) => source.skip(bytes),
+                _ => {}
+            },
+            5 if std::mem::take(&mut connection.poll) => {
+                connection.results.push_back((Event::Catalog(source.catalog()), source.visible().rewrites));
+            }
+            6 | 7 => self.read(connection, source, random),
+            8..=10 => {
+                let (event, rewrites) = connection.results.pop_front()?;
+                self.rewrites_known = self.rewrites_known.max(rewrites);
+                return Some(event);
+            }
+            11 if random.u8(..10) == 0 => {
+                let puts = self.disk.durable.live.iter().filter(|_| random.u8(..4) == 0);
+                let puts = puts.map(|(place, (op, data))| LivePut { row: place.4, op: *op, data: data.to_vec() });
+                return Some(Event::Renew(puts.collect()));
+            }
+            _ => return Some(Event::Wal(connection.stream(source, random))),
+        }
+        None
+    }
+
+    fn read(&mut self, connection: &mut Connection, source: &Source, random: &mut Rng) {
+        if connection.reads.is_empty() {
+            return;
+        }
+        let (lease, read, asked_after) = connection.reads.swap_remove(random.usize(..connection.reads.len()));
+        let Some((oid, epoch, file)) = lease.upgrade().map(|l| (l.layout.oid, l.epoch, l.layout.relfilenode)) else {
+            return;
+        };
+        let results = match &read {
+            _ if source.file(oid) != file => vec![Reading::Outdated],
+            Read::Measure | Read::Whole if !source.sees(asked_after) => {
+                return connection.reads.push((lease, read, asked_after));
+            }
+            Read::Measure => {
+                vec![Reading::Measured { end: source.visible().table(oid).last().map_or(0, |(place, _)| place + 1) }]
+            }
+            Read::Chunk(range) => vec![Reading::Chunk(source.chunk(oid, range.clone(), random.usize(1..12)))],
+            // It does not wait for its transactions, so that the core's own check is tested.
+            Read::Again { keys, .. } => {
+                self.rereads += 1;
+                vec![Reading::Again(source.reread(keys))]
+            }
+            Read::Whole => {
+                let rows = source.visible().table(oid).map(|(_, row)| Reading::WholeRows(source::line(oid, row)));
+                [Reading::WholeBegan(source.snapshot())].into_iter().chain(rows).chain([Reading::WholeEnded]).collect()
+            }
+        };
+        connection.results.extend(results.into_iter().map(|result| (Event::Read { oid, epoch, result }, 0)));
+    }
+
+    fn compare(&mut self, source: &Source) {
+        self.latest_activation = self.latest_activation.max(self.disk.open.activation);
+        for (position, live) in self.disk.checkpoints.drain(..) {
+            let database = source.at(Lsn(position.0));
+            if database.rewrites <= self.rewrites_known {
+                assert!(
+                    held(&live) == expected(database, &self.settings.identity.name),
+                    "checkpoint {position} is untrue"
+                );
+                self.checkpoints_compared += 1;
+            }
+        }
+    }
+}
+
+impl Connection {
+    fn stream(&mut self, source: &Source, random: &mut Rng) -> WalEvent {
+        if let Some(event) = self.sending.pop_front() {
+            return event;
+        }
+        let Some(commit) = source.wal.get(self.next_commit) else { return WalEvent::Keepalive { wal_end: source.end } };
+        if random.u8(..10) == 0 {
+            return WalEvent::Keepalive { wal_end: commit.lsn };
+        }
+        for (table, event) in &commit.events {
+            self.sending.extend(table.filter(|oid| self.described.insert(*oid)).map(source::relation));
+            self.sending.push_back(event.clone());
+        }
+        self.sending.push_back(WalEvent::Commit { end_lsn: commit.end() });
+        self.next_commit += 1;
+        WalEvent::Begin { commit_lsn: commit.lsn, xid: FIRST_XID + self.next_commit as u32 - 1 }
+    }
+}

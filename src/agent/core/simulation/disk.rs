@@ -1,0 +1,120 @@
+//! A model of the store, which checks each op and loses unsynced frames in a crash.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+
+use fastrand::Rng;
+
+use crate::agent::core::{Delta, Saved, Store};
+use crate::ids::{ClientHash, OpId, Position, RowKey};
+use crate::log::{BucketRef, NewOp, Space};
+use crate::state::StateError;
+
+/// A live PUT's place: whether it is a lookup's, then bucket, table, id and subkey.
+pub type Place = (bool, String, String, String, RowKey);
+pub type Live = BTreeMap<Rc<Place>, (OpId, Rc<[u8]>)>;
+
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub index: BTreeMap<RowKey, Rc<[u8]>>,
+    pub live: Live,
+    pub saved: Saved,
+    last_op: OpId,
+    pub checkpoint: Option<Position>,
+    pub activation: Option<Position>,
+}
+
+pub struct Disk {
+    pub open: Contents,
+    unsynced: VecDeque<Contents>,
+    pub durable: Contents,
+    /// Checkpoints that are yet to be compared with the source.
+    pub checkpoints: Vec<(Position, Live)>,
+    random: RefCell<Rng>,
+}
+
+impl Disk {
+    pub fn new(saved: Saved, random: Rng) -> Self {
+        let durable = Contents { saved, ..Contents::default() };
+        let random = RefCell::new(random);
+        Self { open: durable.clone(), unsynced: VecDeque::new(), durable, checkpoints: Vec::new(), random }
+    }
+
+    pub fn sync(&mut self, frames: usize) {
+        if let Some(last) = self.unsynced.drain(..frames.min(self.unsynced.len())).next_back() {
+            self.durable = last;
+        }
+    }
+
+    pub fn crash(&mut self) {
+        let survivors = self.random.get_mut().usize(..=self.unsynced.len());
+        self.sync(survivors);
+        self.unsynced.clear();
+        self.open = self.durable.clone();
+    }
+}
+
+impl Store for Disk {
+    type Scan = Range<RowKey>;
+
+    fn get(&self, key: RowKey, value: &mut Vec<u8>) -> Result<(), StateError> {
+        *value = self.open.index.get(&key).map_or(Vec::new(), |entry| entry.to_vec());
+        Ok(())
+    }
+
+    fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
+        match value {
+            Some(value) => self.open.index.insert(key, value.into()),
+            None => self.open.index.remove(&key),
+        };
+    }
+
+    fn scan(&self, range: Range<RowKey>) -> Range<RowKey> {
+        range
+    }
+
+    fn next(&self, scan: &mut Range<RowKey>, value: &mut Vec<u8>) -> Result<Option<RowKey>, StateError> {
+        let Some((key, entry)) = self.open.index.range(scan.clone()).next() else { return Ok(None) };
+        (*value, scan.start) = (entry.to_vec(), RowKey(key.0 + 1));
+        Ok(Some(*key))
+    }
+
+    fn push(&mut self, bucket: BucketRef<'_>, op: NewOp<'_>) {
+        assert!(op.id > self.open.last_op, "op ids must rise, and lie beyond the last checkpoint");
+        self.open.last_op = op.id;
+        let lookup = matches!(bucket.space, Space::Lookup);
+        let place = Rc::new((lookup, bucket.name.to_owned(), op.table.to_owned(), op.object_id.to_owned(), op.row));
+        let replaced = match op.data {
+            Some(data) => self.open.live.insert(place, (op.id, data.into())),
+            None => self.open.live.remove(&place),
+        };
+        assert!(op.data.is_some() || replaced.is_some(), "a REMOVE of nothing");
+        assert_eq!(replaced.map(|(id, _)| id), op.supersedes);
+    }
+
+    fn wake(&mut self, _: ClientHash) {}
+
+    fn checkpoint(&mut self, at: Position) {
+        assert!(Some(at) > self.open.checkpoint && at.last_op() >= self.open.last_op);
+        (self.open.checkpoint, self.open.last_op) = (Some(at), at.last_op());
+        self.checkpoints.push((at, self.open.live.clone()));
+    }
+
+    fn activate(&mut self, at: Position) {
+        assert_eq!(self.open.checkpoint, Some(at), "activated with no consistent checkpoint");
+        self.open.activation = Some(at);
+    }
+
+    fn is_full(&self) -> bool {
+        self.random.borrow_mut().u8(..8) == 0
+    }
+
+    fn cut(&mut self, delta: Delta) -> Result<(), StateError> {
+        let bytes = postcard::to_stdvec(&delta).unwrap();
+        self.open.saved.apply(postcard::from_bytes(&bytes).unwrap());
+        self.unsynced.push_back(self.open.clone());
+        Ok(())
+    }
+}

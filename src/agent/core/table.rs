@@ -1,0 +1,146 @@
+//! One source table, as the core follows it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::entry::Field;
+use super::saved::{Phase, TableState};
+use crate::postgres::Snapshot;
+use crate::postgres::copy::Layout;
+use crate::postgres::pgoutput::Relation;
+use crate::rules::{Rules, TablePlan};
+
+pub struct Table {
+    pub state: TableState,
+    /// The state differs from that in the last frame.
+    pub dirty: bool,
+    /// Bound to the layout's columns.
+    pub plan: TablePlan,
+    /// The reads of this epoch hold it weakly, and give up once it is gone.
+    pub lease: Arc<Lease>,
+    pub work: Work,
+    /// Reads that were asked for and are not yet applied.
+    pub reads: usize,
+    /// For each column of the latest Relation message, its place in the layout.
+    pub positions: Option<Vec<Option<usize>>>,
+    pub rows_estimated: u64,
+    pub evaluation_error: Option<String>,
+}
+
+pub struct Lease {
+    pub epoch: u32,
+    pub layout: Layout,
+}
+
+/// How far the copy is, beyond what survives a restart.
+pub enum Work {
+    Idle,
+    /// The stream has yet to pass the marker at which the copy begins.
+    Beginning,
+    Chunks {
+        /// The remaining ranges that no read covers.
+        unread: VecDeque<Range<u64>>,
+        /// The length of the next range.
+        span: u64,
+        /// The index holds only what the stream wrote in this connection.
+        pristine: bool,
+    },
+    /// A table with no key, before we know which transactions its copy will see.
+    AwaitingSnapshot {
+        early: Vec<EarlyChange>,
+        bytes: usize,
+    },
+    /// A table with no key, being copied under this snapshot.
+    Whole(Snapshot),
+}
+
+pub struct EarlyChange {
+    pub xid: u32,
+    pub copies: i64,
+    pub fields: Vec<u8>,
+}
+
+impl Table {
+    /// `None` if the rules do not read it.
+    pub fn new(state: TableState, rules: &Rules) -> Option<Self> {
+        let columns = state.layout.columns.iter().map(|column| column.name.as_str());
+        Some(Self {
+            plan: bind(rules, &state.layout.names, columns)?,
+            lease: Arc::new(Lease { epoch: state.epoch, layout: state.layout.clone() }),
+            state,
+            dirty: false,
+            work: Work::Idle,
+            reads: 0,
+            positions: None,
+            rows_estimated: 0,
+            evaluation_error: None,
+        })
+    }
+
+    pub fn has_key(&self) -> bool {
+        !self.state.layout.key.is_empty()
+    }
+
+    /// Stops trusting what we hold and every read in flight.
+    pub fn new_epoch(&mut self, phase: Phase) {
+        self.state.epoch += 1;
+        self.state.phase = phase;
+        self.lease = Arc::new(Lease { epoch: self.state.epoch, layout: self.state.layout.clone() });
+        self.work = Work::Idle;
+        self.reads = 0;
+        self.positions = None;
+        self.dirty = true;
+    }
+
+    pub fn count(&mut self, counter: impl FnOnce(&mut TableState) -> &mut u64, up: bool) {
+        let counter = counter(&mut self.state);
+        *counter = counter.saturating_add_signed(if up { 1 } else { -1 });
+        self.dirty = true;
+    }
+
+    /// Maps a Relation message's columns by name. `None` if it shows that the table has changed in
+    /// a way that matters to the rules or to the identity of its rows.
+    pub fn match_relation(&self, relation: &Relation, rules: &Rules) -> Option<Vec<Option<usize>>> {
+        let layout = &self.state.layout;
+        let positions: Vec<_> = (relation.columns.iter())
+            .map(|sent| {
+                let ours = layout.columns.iter().position(|column| column.name == sent.name);
+                ours.filter(|&at| {
+                    (layout.columns[at].type_oid, layout.columns[at].typmod) == (sent.type_oid, sent.typmod)
+                })
+            })
+            .collect();
+
+        let same_name =
+            layout.names.first().is_some_and(|name| (&name.0, &name.1) == (&relation.schema, &relation.name));
+        let all_present = positions.iter().flatten().count() == layout.columns.len();
+        let plan = bind(rules, &layout.names, relation.columns.iter().map(|column| column.name.as_str()))?;
+        let mut uses = positions.iter().zip(plan.used_columns());
+        let nothing_new = uses.all(|(position, used)| position.is_some() || (!used && self.has_key()));
+        // Under FULL the old row is sent whole, which holds any key. With no identity only inserts are sent.
+        let insert_only = relation.identity != b'd' && relation.columns.iter().all(|sent| !sent.key);
+        let mut keys = positions.iter().zip(&relation.columns);
+        let same_key = relation.identity == b'f'
+            || insert_only
+            || keys.all(|(position, sent)| sent.key == position.is_some_and(|at| layout.key.contains(&at)));
+        (same_name && all_present && nothing_new && same_key).then_some(positions)
+    }
+
+    pub fn describe_key(&self, fields: &[Field]) -> String {
+        let layout = &self.state.layout;
+        let shown = if self.has_key() { layout.key.as_slice() } else { &[0] };
+        let pairs = shown.iter().filter_map(|&at| Some((&layout.columns.get(at)?.name, fields.get(at)?)));
+        let pairs = pairs.map(|(name, field)| format!("{name} = {:.80}", field.text().unwrap_or("NULL")));
+        pairs.collect::<Vec<_>>().join(", ")
+    }
+}
+
+pub fn bind<'a>(
+    rules: &Rules,
+    names: &[(String, String)],
+    columns: impl Iterator<Item = &'a str>,
+) -> Option<TablePlan> {
+    let names: Vec<_> = names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())).collect();
+    rules.bind(&names, &columns.collect::<Vec<_>>())
+}

@@ -1,0 +1,129 @@
+//! Watches the slots and the disk, and drops the slots that this deployment no longer needs.
+//!
+//! Invariant: a slot is dropped only if it belongs to a history that ended in this folder, or carries
+//! this deployment's prefix, and never while its owner holds its lock.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+
+use super::lifecycle::{Break, Wishes};
+use super::reporter::{Reporter, Topic};
+use super::site::{Membership, Site};
+use crate::postgres::{Connection, Slot, slots};
+use crate::state::HistoryRecord;
+use crate::telemetry::status::{Problem, VersionState};
+
+/// An owner that restarts is without its slot for less than this.
+const REPORT_UNOWNED_AFTER: Duration = Duration::from_secs(60);
+
+pub async fn keep(
+    site: Arc<Site>,
+    record: HistoryRecord,
+    connection: Arc<Connection>,
+    wishes: watch::Receiver<Wishes>,
+    reporter: Reporter,
+) -> Result<(), Break> {
+    let prefix = slots::prefix(&site.deployment);
+    let mut unowned = Sightings::default();
+    let mut unwanted = Sightings::default();
+    loop {
+        drop_ended(&site, &connection).await?;
+        drop_forgotten(&site, &record.version, &connection).await?;
+        let all = slots::list(&connection).await?;
+        let Wishes { listed, problem, .. } = wishes.borrow().clone();
+        let is_listed = |slot: &Slot| {
+            slots::parse(&slot.name)
+                .is_some_and(|name| listed.iter().any(|version| slots::spell(version) == name.version))
+        };
+        let idle = || all.iter().filter(|slot| is_unowned(slot));
+        let ours = || idle().filter(|slot| slot.name.starts_with(&prefix));
+
+        // A roster that cannot be read may list versions that we have not heard of.
+        let sweeps = site.membership == Membership::Shared && problem.is_none();
+        let sweeps = sweeps && reporter.status().state == VersionState::Active;
+        for name in unwanted.seen_for(site.config.orphan_grace, ours().filter(|slot| sweeps && !is_listed(slot))) {
+            if slots::drop_unlocked(&connection, &name).await? {
+                tracing::info!(slot = %name, "dropped the slot of a version that was removed");
+            }
+        }
+        let abandoned = unowned.seen_for(REPORT_UNOWNED_AFTER.min(site.config.orphan_grace), idle());
+        reporter.set(Topic::Slots, abandoned.iter().map(|name| unowned_problem(name)));
+        reporter.set(Topic::Roster, problem);
+
+        let (used, available) = block_in_place(|| (site.folder.used_bytes(record.id), site.folder.available_bytes()));
+        {
+            let mut status = reporter.status();
+            status.slot = all.iter().find(|slot| slot.name == record.slot).map(|slot| slot.status.clone());
+            status.orphan_slots = ours().count() as u64;
+            (status.storage_bytes, status.storage_available_bytes) = (used, available);
+        }
+        tokio::time::sleep(site.config.catalog_poll_interval.min(site.config.heartbeat_interval * 2)).await;
+    }
+}
+
+/// Drops the slots of this folder's ended histories, and deletes those that have been replaced.
+/// Returns whether all of those slots are gone.
+pub async fn drop_ended(site: &Site, connection: &Connection) -> Result<bool, Break> {
+    let ended: Vec<_> = site.folder.catalog.histories()?.into_iter().filter(|record| record.ended).collect();
+    let all = if ended.is_empty() { Vec::new() } else { slots::list(connection).await? };
+    let mut all_gone = true;
+    for record in ended {
+        // The history's id, not the recorded name, since a lost catalog takes the names with it.
+        let slot = all.iter().find(|slot| slots::parse(&slot.name).is_some_and(|name| name.history == record.id));
+        if let Some(slot) = slot {
+            if !slots::drop_unlocked(connection, &slot.name).await? {
+                all_gone = false;
+                continue;
+            }
+            tracing::info!(slot = %slot.name, "dropped the slot of a history that has ended");
+        }
+        block_in_place(|| site.remove_if_replaced(record.id))?;
+    }
+    Ok(all_gone)
+}
+
+/// Drops the slots that can only be this folder's, and that it does not know: the volume was lost.
+pub async fn drop_forgotten(site: &Site, version: &str, connection: &Connection) -> Result<(), Break> {
+    // In this order, as a slot is recorded before it is created.
+    let all = slots::list(connection).await?;
+    let known = site.folder.catalog.histories()?;
+    let (prefix, version) = (slots::prefix(&site.deployment), slots::spell(version));
+    for slot in all.iter().filter(|slot| is_unowned(slot) && slot.name.starts_with(&prefix)) {
+        let Some(name) = slots::parse(&slot.name) else { continue };
+        let only_ours = site.membership == Membership::Alone || name.version == version;
+        if only_ours
+            && known.iter().all(|record| record.id != name.history)
+            && slots::drop_unlocked(connection, &slot.name).await?
+        {
+            tracing::info!(slot = %slot.name, "dropped a slot whose history is no longer in this folder");
+        }
+    }
+    Ok(())
+}
+
+fn is_unowned(slot: &Slot) -> bool {
+    slot.this_database && !slot.locked && slot.active_pid.is_none() && slots::parse(&slot.name).is_some()
+}
+
+fn unowned_problem(slot: &str) -> Problem {
+    Problem::warning(
+        format!("no agent reads slot {slot}, and it holds WAL until one does"),
+        format!("Start its agent. If that is gone for good: slotcar slots drop {slot}"),
+    )
+}
+
+/// Since when each slot has been seen without a break.
+#[derive(Default)]
+struct Sightings(BTreeMap<String, Instant>);
+
+impl Sightings {
+    fn seen_for<'a>(&mut self, long: Duration, now_seen: impl Iterator<Item = &'a Slot>) -> Vec<String> {
+        let since = |slot: &Slot| self.0.get(&slot.name).copied().unwrap_or_else(Instant::now);
+        self.0 = now_seen.map(|slot| (slot.name.clone(), since(slot))).collect();
+        self.0.iter().filter(|(_, since)| since.elapsed() >= long).map(|(name, _)| name.clone()).collect()
+    }
+}

@@ -1,0 +1,326 @@
+//! An agent's life: connect, replicate, and decide what each failure calls for.
+//!
+//! Invariant: old state is never attached to a new slot. Whenever the slot or the disk cannot
+//! continue a history, that history ends and is served as it was, while a new one is built.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::core::{Halt, Intent};
+use super::disk::Disk;
+use super::reporter::{Reporter, Topic};
+use super::site::{Served, Site};
+use super::{housekeeping, session};
+use crate::ids::unix_ms;
+use crate::postgres::{Recovery, SourceError};
+use crate::rules::Rules;
+use crate::state::{HistoryRecord, StateError, VersionRecord};
+use crate::telemetry::status::{AgentStatus, ErrorKind, Problem, VersionState};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(5);
+/// A rebuild reads every table, so one that keeps failing must not be repeated at once.
+const LAST_REBUILD_RETRY: Duration = Duration::from_secs(300);
+
+/// What the operator wants now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wishes {
+    pub intent: Intent,
+    /// The versions whose slots are wanted, whether or not they run.
+    pub listed: Vec<String>,
+    /// Why these wishes may be out of date.
+    pub problem: Option<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Stopped,
+    /// Its slot is dropped.
+    Retired,
+}
+
+/// Why an agent has stopped replicating.
+pub(super) enum Break {
+    Stopped,
+    Retire,
+    /// The history cannot be continued, for this reason.
+    Rebuild(String),
+    Source(SourceError),
+    /// The stream has been silent for too long.
+    Silence(Duration),
+    Storage(StateError),
+}
+
+impl From<SourceError> for Break {
+    fn from(error: SourceError) -> Self {
+        Self::Source(error)
+    }
+}
+
+impl From<StateError> for Break {
+    fn from(error: StateError) -> Self {
+        Self::Storage(error)
+    }
+}
+
+impl From<Halt> for Break {
+    fn from(halt: Halt) -> Self {
+        match halt {
+            Halt::Storage(error) => Self::Storage(error),
+            Halt::Unreadable(what) => Self::Source(SourceError::Unexpected(format!("stream: {what}"))),
+            Halt::Diverged => Self::Rebuild(halt.to_string()),
+        }
+    }
+}
+
+pub(super) struct History {
+    pub record: HistoryRecord,
+    /// `None` after a failure, until it is opened again.
+    pub disk: Option<Disk>,
+    pub served: Option<Served>,
+}
+
+pub struct Agent {
+    pub(super) site: Arc<Site>,
+    pub(super) version: VersionRecord,
+    pub(super) rules: Arc<Rules>,
+    pub(super) wishes: watch::Receiver<Wishes>,
+    pub(super) reporter: Reporter,
+    pub(super) stop: CancellationToken,
+    pub(super) history: Option<History>,
+    /// How many sessions in a row have ended in silence.
+    pub(super) silences: u32,
+}
+
+impl Agent {
+    /// Offers the version's log to servers, if it has one. Postgres is not needed yet.
+    pub fn open(
+        site: Arc<Site>,
+        version: VersionRecord,
+        rules: Arc<Rules>,
+        wishes: watch::Receiver<Wishes>,
+        stop: CancellationToken,
+    ) -> Result<Self, StateError> {
+        let reporter = Reporter::new(site.board.add(AgentStatus {
+            name: version.name.clone(),
+            rules_hash: format!("{:032x}", rules.fingerprint()),
+            target: matches!(
+                wishes.borrow().intent,
+                Intent::Supervised { target: true } | Intent::Roster { target: true, .. }
+            ),
+            touched_at_ms: unix_ms(),
+            heartbeat_at_ms: unix_ms(),
+            ..AgentStatus::default()
+        }));
+        let mut records = site.folder.catalog.histories()?.into_iter();
+        let record = records.find(|record| record.version == version.name && !record.ended);
+        let history = record.map(|record| History { record, disk: None, served: None });
+        let mut agent = Self { site, version, rules, wishes, reporter, stop, history, silences: 0 };
+        match agent.open_disk() {
+            Err(error) if error.is_newer_format() => return Err(error),
+            // `run` meets it again, and deals with it. Until then the log may still be readable.
+            Err(_) => {
+                if let Some(history) = &mut agent.history {
+                    history.served = agent.site.open_log(history.record.id).ok();
+                }
+            }
+            Ok(()) => {}
+        }
+        Ok(agent)
+    }
+
+    /// Runs on a thread of its own, as the core computes and waits for the disk.
+    pub fn spawn(self) -> JoinHandle<Result<Outcome, StateError>> {
+        tokio::task::spawn_blocking(move || self.run())
+    }
+
+    fn run(mut self) -> Result<Outcome, StateError> {
+        let (mut retry, mut rebuild_retry) = (FIRST_RETRY, FIRST_RETRY);
+        loop {
+            let began = Instant::now();
+            let why = if self.version.retired { self.rest() } else { self.replicate() };
+            self.reporter.status().source_connected = false;
+            self.reporter.clear_reads();
+            if self.stop.is_cancelled() {
+                return Ok(Outcome::Stopped);
+            }
+            if began.elapsed() > LAST_RETRY {
+                retry = FIRST_RETRY;
+            }
+            let had_checkpoint = self.reporter.status().checkpoint.is_some();
+            let (pause, handled) = match why {
+                Break::Stopped => return Ok(Outcome::Stopped),
+                Break::Retire if self.version.retired => return Ok(Outcome::Retired),
+                Break::Retire => (Duration::ZERO, self.retire()),
+                Break::Storage(error) if error.is_newer_format() => return Err(error),
+                why => match self.reason_to_rebuild(&why) {
+                    Some(reason) => {
+                        rebuild_retry =
+                            if had_checkpoint { FIRST_RETRY } else { LAST_REBUILD_RETRY.min(rebuild_retry * 2) };
+                        (rebuild_retry, self.rebuild(&why, &reason))
+                    }
+                    None => {
+                        self.report(why);
+                        retry = LAST_RETRY.min(retry * 2);
+                        (retry / 2 + retry.mul_f64(fastrand::f64() / 2.0), Ok(()))
+                    }
+                },
+            };
+            let pause = match handled {
+                Ok(()) => pause,
+                Err(error) => {
+                    self.report(error.into());
+                    LAST_RETRY
+                }
+            };
+            self.wait(tokio::time::sleep(pause)).ok();
+        }
+    }
+
+    fn replicate(&mut self) -> Break {
+        let link = self.open_disk().map_err(Break::from).and_then(|()| self.attach());
+        match link {
+            Ok(link) => session::run(self, link),
+            Err(why) => why,
+        }
+    }
+
+    pub(super) fn open_disk(&mut self) -> Result<(), StateError> {
+        let Some(history) = self.history.as_mut().filter(|history| history.disk.is_none()) else { return Ok(()) };
+        let Some(disk) = Disk::open(&self.site.folder, history.record.id, self.reporter.clone(), self.stop.clone())?
+        else {
+            return self.end_history();
+        };
+        history.served = Some(self.site.serve(disk.log().clone()));
+        let mut status = self.reporter.status();
+        status.history = history.record.id.to_string();
+        status.slot_name = history.record.slot.clone();
+        disk.durable().borrow().describe(&mut status);
+        history.disk = Some(disk);
+        Ok(())
+    }
+
+    pub(super) fn end_history(&mut self) -> Result<(), StateError> {
+        let Some(history) = &mut self.history else { return Ok(()) };
+        history.disk = None;
+        self.site.end_history(&history.record, history.served.take())?;
+        self.history = None;
+        let mut status = self.reporter.status();
+        *status = AgentStatus {
+            name: status.name.clone(),
+            rules_hash: status.rules_hash.clone(),
+            target: status.target,
+            touched_at_ms: status.touched_at_ms,
+            heartbeat_at_ms: status.heartbeat_at_ms,
+            problems: status.problems.clone(),
+            counters: status.counters.clone(),
+            storage_available_bytes: status.storage_available_bytes,
+            ..AgentStatus::default()
+        };
+        Ok(())
+    }
+
+    fn reason_to_rebuild(&self, why: &Break) -> Option<String> {
+        let reason = match why {
+            Break::Rebuild(reason) => reason.clone(),
+            Break::Storage(error) if error.is_damage() => error.to_string(),
+            // The changes that a publication left out are gone from the stream for good.
+            Break::Source(error) if error.recovery() == Recovery::Rebuild || error.is_lapse() => error.to_string(),
+            _ => return None,
+        };
+        self.history.is_some().then_some(reason)
+    }
+
+    fn rebuild(&mut self, why: &Break, reason: &str) -> Result<(), StateError> {
+        let (kind, fix) = match why {
+            Break::Storage(_) => (ErrorKind::Storage, "Nothing, unless this repeats: then check the disk.".to_owned()),
+            Break::Source(error) => (ErrorKind::SlotLost, error.fix()),
+            _ => (ErrorKind::SlotLost, "Nothing, if the source was restored, moved or failed over.".to_owned()),
+        };
+        self.reporter.count(kind);
+        let message = format!("{reason}; rebuilding from a new slot while the last checkpoint is served");
+        self.reporter.set(Topic::Rebuild, [Problem::error(message, fix)]);
+        self.end_history()
+    }
+
+    fn report(&mut self, why: Break) {
+        let (topic, kind, problem) = match why {
+            Break::Source(error) => (Topic::Source, ErrorKind::Source, error.problem()),
+            Break::Silence(span) => {
+                self.silences += 1;
+                let error = SourceError::Disconnected(format!("the stream was silent for {span:?}"));
+                (Topic::Source, ErrorKind::Source, error.problem())
+            }
+            Break::Storage(error) => {
+                let fix = "Free some space, or mend the volume. Nothing is lost: slotcar resumes by itself.";
+                (Topic::Storage, ErrorKind::Storage, Problem::error(error.to_string(), fix))
+            }
+            Break::Rebuild(reason) => (Topic::Source, ErrorKind::Source, SourceError::SlotLost(reason).problem()),
+            Break::Stopped | Break::Retire => return,
+        };
+        self.reporter.count(kind);
+        self.reporter.set(topic, [problem]);
+        self.reporter.status().storage_available_bytes = self.site.folder.available_bytes();
+    }
+
+    /// The tombstone comes first, so that a crash cannot make the missing slot look lost.
+    fn retire(&mut self) -> Result<(), StateError> {
+        tracing::info!(version = %self.version.name, "retiring: another version is active and healthy");
+        self.site.folder.catalog.put_version(&VersionRecord { retired: true, ..self.version.clone() })?;
+        self.version.retired = true;
+        Ok(())
+    }
+
+    /// Drops a retired version's slot. An agent of its own then idles, until it is named as the target.
+    fn rest(&mut self) -> Break {
+        match self.try_to_rest() {
+            Ok(()) => self.replicate(),
+            Err(why) => why,
+        }
+    }
+
+    fn try_to_rest(&mut self) -> Result<(), Break> {
+        self.end_history()?;
+        self.reporter.status().state = VersionState::Retired;
+        self.reporter.clear(Topic::Tables);
+        if self.site.folder.catalog.histories()?.iter().any(|record| record.version == self.version.name) {
+            let connection = self.wait(self.site.source.connect())??;
+            while !self.wait(housekeeping::drop_ended(&self.site, &connection))?? {
+                self.wait(tokio::time::sleep(FIRST_RETRY))?;
+            }
+        }
+        self.reporter.clear(Topic::Source);
+
+        let mut wishes = self.wishes.clone();
+        if matches!(wishes.borrow().intent, Intent::Supervised { .. }) {
+            return Err(Break::Retire);
+        }
+        let named = wishes.wait_for(|wishes| matches!(wishes.intent, Intent::Roster { target: true, .. }));
+        self.wait(named)?.map_err(|_| Break::Stopped)?;
+        self.site.folder.catalog.put_version(&VersionRecord { retired: false, ..self.version.clone() })?;
+        self.version.retired = false;
+        self.reporter.status().state = VersionState::Starting;
+        Ok(())
+    }
+
+    /// Waits for `work`, showing life meanwhile, unless the agent is stopped first.
+    pub(super) fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T, Break> {
+        Handle::current().block_on(async {
+            let mut work = std::pin::pin!(work);
+            loop {
+                self.reporter.touch();
+                tokio::select! {
+                    biased;
+                    () = self.stop.cancelled() => return Err(Break::Stopped),
+                    result = &mut work => return Ok(result),
+                    () = tokio::time::sleep(Duration::from_millis(500)) => {}
+                }
+            }
+        })
+    }
+}

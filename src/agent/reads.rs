@@ -1,0 +1,190 @@
+//! Carries out the core's reads of tables, on a few connections that exist only while there is work.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use postgres_protocol::escape::escape_identifier;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::sleep;
+
+use super::core::{Event, Lease, Read, Reading};
+use super::reporter::{Reporter, Topic};
+use super::site::Site;
+use crate::postgres::copy::{self, Layout, Locked};
+use crate::postgres::{Connection, Snapshot, SourceError};
+use crate::telemetry::status::{ErrorKind, Problem};
+
+const RETRY: Duration = Duration::from_secs(1);
+/// How long a wait may last before it is reported.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Reader {
+    site: Arc<Site>,
+    reporter: Reporter,
+    events: mpsc::Sender<Event>,
+    permits: Semaphore,
+    idle: Mutex<Vec<Connection>>,
+}
+
+/// One read, which nobody wants once its lease is gone.
+struct Job<'a> {
+    reader: &'a Reader,
+    lease: Weak<Lease>,
+    epoch: u32,
+    layout: Layout,
+}
+
+impl Reader {
+    pub fn new(site: Arc<Site>, reporter: Reporter, events: mpsc::Sender<Event>) -> Arc<Self> {
+        let permits = Semaphore::new(site.config.copy_workers);
+        Arc::new(Self { site, reporter, events, permits, idle: Mutex::default() })
+    }
+
+    pub fn close_idle(&self) {
+        self.idle.lock().clear();
+    }
+
+    pub async fn perform(self: Arc<Self>, lease: Weak<Lease>, read: Read) {
+        let Some((epoch, layout)) = lease.upgrade().map(|lease| (lease.epoch, lease.layout.clone())) else { return };
+        let job = Job { reader: &self, lease, epoch, layout };
+        let topic = Topic::Read(job.layout.oid);
+        while job.is_wanted() {
+            let mut began = false;
+            match job.attempt(&read, &mut began).await {
+                Ok(reading) => {
+                    job.deliver(reading).await;
+                    break;
+                }
+                Err(error) => {
+                    self.reporter.count(ErrorKind::Source);
+                    self.reporter.set(topic, [job.problem(&error)]);
+                    sleep(RETRY).await;
+                    // Some of its rows are counted already, so it has to start afresh.
+                    if began {
+                        job.deliver(Reading::Outdated).await;
+                        break;
+                    }
+                }
+            }
+        }
+        self.reporter.clear(topic);
+    }
+
+    /// Runs `work` on a connection, and keeps that for later if it is given back.
+    async fn with_connection<T, F>(&self, work: impl FnOnce(Connection) -> F) -> Result<T, SourceError>
+    where
+        F: Future<Output = Result<(T, Option<Connection>), SourceError>>,
+    {
+        let _permit = self.permits.acquire().await;
+        let idle = self.idle.lock().pop().filter(|connection| !connection.is_closed());
+        let connection = match idle {
+            Some(connection) => connection,
+            None => self.site.source.connect().await?,
+        };
+        let (result, connection) = work(connection).await?;
+        self.idle.lock().extend(connection);
+        Ok(result)
+    }
+}
+
+impl Job<'_> {
+    fn is_wanted(&self) -> bool {
+        self.lease.strong_count() > 0
+    }
+
+    async fn deliver(&self, result: Reading) -> bool {
+        let event = Event::Read { oid: self.layout.oid, epoch: self.epoch, result };
+        self.is_wanted() && self.reader.events.send(event).await.is_ok()
+    }
+
+    async fn attempt(&self, read: &Read, began: &mut bool) -> Result<Reading, SourceError> {
+        match read {
+            Read::Measure | Read::Whole => self.await_writers().await?,
+            Read::Again { xids, .. } => self.await_visibility(xids).await?,
+            Read::Chunk(_) => {}
+        }
+        let config = &self.reader.site.config;
+        let chunk_bytes = config.copy_chunk_bytes as usize;
+        let work = |connection| async move {
+            let Some(table) = Locked::new(connection, &self.layout, config.allow_row_level_security).await? else {
+                // The catalog may take a moment to show what has changed.
+                sleep(Duration::from_millis(20)).await;
+                return Ok((Reading::Outdated, None));
+            };
+            Ok(match read {
+                Read::Measure => (Reading::Measured { end: table.end }, Some(table.release().await?)),
+                Read::Chunk(range) => {
+                    let (chunk, connection) = table.chunk(range.clone(), 2 * chunk_bytes).await?;
+                    (Reading::Chunk(chunk), connection)
+                }
+                Read::Again { keys, .. } => {
+                    let (reread, connection) = table.by_keys(keys, 2 * chunk_bytes).await?;
+                    (Reading::Again(reread), connection)
+                }
+                Read::Whole => {
+                    *began = self.deliver(Reading::WholeBegan(table.snapshot.clone())).await;
+                    let rows = |text| self.deliver(Reading::WholeRows(text));
+                    (Reading::WholeEnded, table.whole(chunk_bytes / 4, rows).await?)
+                }
+            })
+        };
+        self.reader.with_connection(work).await
+    }
+
+    /// Waits until every change to the table that has been streamed so far is visible.
+    async fn await_writers(&self) -> Result<(), SourceError> {
+        let list = || {
+            self.reader.with_connection(|connection| async {
+                Ok((copy::writers(&connection, self.layout.oid).await?, Some(connection)))
+            })
+        };
+        let (mut awaited, began) = (list().await?, Instant::now());
+        while let Some(writer) = awaited.first().filter(|_| self.is_wanted()) {
+            let holder = writer.pid.map_or("a prepared transaction".to_owned(), |pid| format!("process {pid}"));
+            let fix = match writer.pid {
+                Some(pid) => format!("Let it finish, or end it: SELECT pg_terminate_backend({pid});"),
+                None => "Commit it or roll it back; pg_prepared_xacts lists it.".to_owned(),
+            };
+            self.pause(began, format!("the copy of {} waits for {holder}, which is writing to it", self.layout), fix)
+                .await;
+            let writers = list().await?;
+            awaited.retain(|writer| writers.contains(writer));
+        }
+        Ok(())
+    }
+
+    async fn await_visibility(&self, xids: &[u32]) -> Result<(), SourceError> {
+        let began = Instant::now();
+        while self.is_wanted() {
+            let look = |connection| async { Ok((Snapshot::current(&connection).await?, Some(connection))) };
+            let snapshot = self.reader.with_connection(look).await?;
+            let Some(xid) = xids.iter().find(|xid| !snapshot.sees(**xid)) else { break };
+            let message = format!("a row of {} cannot be read until transaction {xid} is visible", self.layout);
+            self.pause(began, message, "It has committed, so it is probably waiting for a synchronous standby.".into())
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Looks again soon at first, as most waits are over at once.
+    async fn pause(&self, began: Instant, message: String, fix: String) {
+        if began.elapsed() > QUIET_WAIT {
+            self.reader.reporter.set(Topic::Read(self.layout.oid), [Problem::error(message, fix)]);
+        }
+        sleep((began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(250))).await;
+    }
+
+    fn problem(&self, error: &SourceError) -> Problem {
+        let role = self.reader.site.config.source.as_ref().map(|source| escape_identifier(&source.user));
+        let fix = match (error, role) {
+            (SourceError::Denied(_), Some(role)) => format!(
+                "GRANT SELECT ON {} TO {role}; -- and for a table with row-level security: ALTER ROLE {role} BYPASSRLS; \
+                 -- or set slotcar.allow_row_level_security if its policies show this role every row",
+                self.layout.quoted_name()
+            ),
+            _ => error.fix(),
+        };
+        Problem::error(format!("cannot copy {}: {error}", self.layout), fix)
+    }
+}

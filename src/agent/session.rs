@@ -1,0 +1,380 @@
+//! The loop around the core, for one connection to Postgres.
+//!
+//! Invariant: only a position that the log has synced is confirmed. Postgres may discard what we
+//! confirm, so confirming early loses rows. Confirming late only causes a replay, which is skipped.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Interval, MissedTickBehavior};
+
+use super::attach::Link;
+use super::core::{Core, Effect, Event, Identity, LivePut, Settings, Surroundings};
+use super::disk::{Disk, Durable};
+use super::housekeeping;
+use super::lifecycle::{Agent, Break};
+use super::markers::{self, Outbox};
+use super::reads::Reader;
+use super::reporter::Topic;
+use super::site::Site;
+use crate::ids::{OpId, random_bytes, unix_ms};
+use crate::log::{BucketRef, Log, OpKind};
+use crate::postgres::copy::Chunk;
+use crate::postgres::{Connection, WalStream, catalog};
+use crate::rules::Rules;
+use crate::state::{HistoryRecord, StateError};
+use crate::telemetry::status::AgentStatus;
+
+const TICK: Duration = Duration::from_millis(100);
+/// The longest that the stream may keep the loop from everything else.
+const BURST: Duration = Duration::from_millis(10);
+/// How late a catalog poll may be before checkpoints wait for it.
+const POLL_GRACE: Duration = Duration::from_secs(2);
+const PAGE_BYTES: u64 = 8192;
+
+pub fn run(agent: &mut Agent, link: Link) -> Break {
+    let opened = agent.history.as_mut().and_then(|history| Some((history.record.clone(), history.disk.take()?)));
+    let Some((record, mut disk)) = opened else { return Break::Rebuild("the history has no recovery point".into()) };
+    let (why, in_step) = match Session::start(agent, record, &mut disk, link) {
+        Ok(mut session) => {
+            let Err(why) = session.turn_until_broken();
+            // A core that halted may have stopped in the middle of a change.
+            let in_step = !session.halted && !matches!(why, Break::Storage(_)) && session.finish().is_ok();
+            if session.core.heartbeat_at_ms().is_some() {
+                agent.silences = 0;
+            }
+            (why, in_step)
+        }
+        Err(why) => (why, false),
+    };
+    if let Some(history) = agent.history.as_mut().filter(|_| in_step) {
+        history.disk = Some(disk);
+    }
+    why
+}
+
+struct Session<'a> {
+    agent: &'a Agent,
+    disk: &'a mut Disk,
+    core: Core,
+    halted: bool,
+    wal: WalStream,
+    events: mpsc::Receiver<Event>,
+    event_sender: mpsc::Sender<Event>,
+    durable: watch::Receiver<Durable>,
+    outbox: Arc<Outbox>,
+    poll: Arc<Poll>,
+    reader: Arc<Reader>,
+    /// These end only by failing, but for the renewal of crowded buckets.
+    helpers: JoinSet<Result<(), Break>>,
+    renewing: Option<tokio::task::AbortHandle>,
+    reads: JoinSet<()>,
+    tick: Interval,
+    beat: Interval,
+    /// Counted in ticks, so that time in which we were not reading is left out.
+    silent_for: Duration,
+}
+
+enum Input {
+    Event(Event),
+    Durable,
+    Tick,
+}
+
+/// The catalog poll.
+#[derive(Default)]
+struct Poll {
+    asked: Notify,
+    /// When the latest read that has been delivered began and ended.
+    latest: Mutex<Option<(Instant, Instant)>>,
+}
+
+impl<'a> Session<'a> {
+    fn start(agent: &'a Agent, record: HistoryRecord, disk: &'a mut Disk, link: Link) -> Result<Self, Break> {
+        let (site, config) = (&agent.site, &agent.site.config);
+        let settings = Settings {
+            rules: agent.rules.clone(),
+            publication: config.publication.clone(),
+            identity: Identity {
+                name: record.version.clone(),
+                history: record.id,
+                born_at_ms: agent.version.born_at_ms,
+                connection: u64::from_le_bytes(random_bytes()),
+            },
+            keys: site.keys.clone(),
+            secret: record.secret,
+            max_row_bytes: config.max_row_bytes,
+            chunk_span: (config.copy_chunk_bytes / PAGE_BYTES).max(1) * Chunk::PAGE,
+            chunks_in_flight: config.copy_workers + 1,
+            rollback_window_ms: config.rollback_window.as_millis().try_into().unwrap_or(u64::MAX),
+        };
+        let poll = Arc::new(Poll::default());
+        let core = Core::new(settings, disk.saved().clone(), link.slot_lsn, surroundings(agent, &poll))?;
+
+        let (event_sender, events) = mpsc::channel(4);
+        let outbox = Arc::new(Outbox::default());
+        outbox.clock_offset.store(core.clock_offset(), Ordering::Relaxed);
+        let connection = Arc::new(link.connection);
+        let mut helpers = JoinSet::new();
+        helpers.spawn(markers::emit(site.clone(), outbox.clone()));
+        let (rules, publication) = (agent.rules.clone(), record.source.publication_oid);
+        helpers.spawn(poll.clone().run(site.clone(), rules, publication, connection.clone(), event_sender.clone()));
+        helpers.spawn(housekeeping::keep(
+            site.clone(),
+            record,
+            connection,
+            agent.wishes.clone(),
+            agent.reporter.clone(),
+        ));
+        Ok(Self {
+            agent,
+            durable: disk.durable(),
+            disk,
+            core,
+            halted: false,
+            wal: link.wal,
+            reader: Reader::new(site.clone(), agent.reporter.clone(), event_sender.clone()),
+            events,
+            event_sender,
+            outbox,
+            poll,
+            helpers,
+            renewing: None,
+            reads: JoinSet::new(),
+            tick: interval(TICK),
+            beat: interval(config.heartbeat_interval),
+            silent_for: Duration::ZERO,
+        })
+    }
+
+    fn turn_until_broken(&mut self) -> Result<std::convert::Infallible, Break> {
+        let runtime = Handle::current();
+        loop {
+            self.perform_effects()?;
+            let input = runtime.block_on(self.next_input())?;
+            self.core.look_around(surroundings(self.agent, &self.poll));
+            let ticked = matches!(input, Input::Tick);
+            match input {
+                Input::Event(event) => self.step(event)?,
+                Input::Durable => self.note_durable(),
+                Input::Tick => self.on_tick()?,
+            }
+            self.drain_stream()?;
+            // While a sync is under way, commits gather in the open frame.
+            if (self.core.is_urgent() || (ticked && self.core.has_unlogged())) && self.disk.is_idle() {
+                self.cut()?;
+            }
+        }
+    }
+
+    /// Every branch is cancel safe.
+    async fn next_input(&mut self) -> Result<Input, Break> {
+        loop {
+            return Ok(tokio::select! {
+                biased;
+                () = self.agent.stop.cancelled() => return Err(Break::Stopped),
+                changed = self.durable.changed() => changed.map(|()| Input::Durable).map_err(|_| self.disk.failure())?,
+                _ = self.tick.tick() => Input::Tick,
+                _ = self.beat.tick() => Input::Event(Event::Beat),
+                Some(ended) = self.helpers.join_next() => match ended {
+                    Ok(Ok(())) => continue,
+                    Ok(Err(why)) => return Err(why),
+                    Err(_) => return Err(Break::Stopped),
+                },
+                Some(event) = self.events.recv() => Input::Event(event),
+                event = self.wal.next() => Input::Event(Event::Wal(event?)),
+            });
+        }
+    }
+
+    fn drain_stream(&mut self) -> Result<(), Break> {
+        let began = Instant::now();
+        for count in 1u32.. {
+            let Some(event) = self.wal.next().now_or_never() else { break };
+            self.step(Event::Wal(event?))?;
+            if count.is_multiple_of(64) && began.elapsed() > BURST {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, event: Event) -> Result<(), Break> {
+        if matches!(event, Event::Wal(_)) {
+            self.silent_for = Duration::ZERO;
+        }
+        let stepped = self.core.step(event, self.disk);
+        self.halted = stepped.is_err();
+        Ok(stepped?)
+    }
+
+    fn cut(&mut self) -> Result<(), Break> {
+        self.disk.heartbeat_at_ms = self.core.heartbeat_at_ms();
+        Ok(self.core.cut(self.disk)?)
+    }
+
+    /// Leaves everything on disk, where the next session starts from.
+    fn finish(&mut self) -> Result<(), Break> {
+        self.cut()?;
+        while !self.disk.is_idle() {
+            Handle::current().block_on(self.durable.changed()).map_err(|_| self.disk.failure())?;
+        }
+        self.note_durable();
+        self.core.report(&mut self.agent.reporter.status());
+        Ok(())
+    }
+
+    fn perform_effects(&mut self) -> Result<(), Break> {
+        for effect in self.core.take_effects() {
+            match effect {
+                Effect::Emit(marker) => self.outbox.push(marker),
+                Effect::Pad(bytes) => self.outbox.pad(bytes),
+                Effect::ReadCatalog => self.poll.asked.notify_one(),
+                Effect::Read(lease, read) => drop(self.reads.spawn(self.reader.clone().perform(lease, read))),
+                Effect::Retire => return Err(Break::Retire),
+            }
+        }
+        self.outbox.clock_offset.store(self.core.clock_offset(), Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn note_durable(&mut self) {
+        let durable = self.durable.borrow_and_update().clone();
+        if self.core.may_confirm() {
+            self.wal.confirm(durable.progress.resume_from_lsn);
+        }
+        self.agent.site.note_activation(durable.progress.standing.latest_activation());
+        let mut status = self.agent.reporter.status();
+        let (state, checkpoint) = (status.state, status.checkpoint);
+        durable.describe(&mut status);
+        if status.checkpoint != checkpoint {
+            status.checkpoint_at_ms = Some(unix_ms());
+        }
+        if status.state != state {
+            tracing::info!(version = %status.name, at = %durable.progress.resume_from_lsn, "now {:?}", status.state);
+        }
+    }
+
+    fn on_tick(&mut self) -> Result<(), Break> {
+        // Postgres is also silent while it decodes a large transaction, which a reconnect would only
+        // start again. So we wait twice as long each time.
+        let patience = self.agent.site.config.source_timeout * (1 << self.agent.silences.min(8));
+        self.silent_for += TICK;
+        if self.silent_for > patience {
+            return Err(Break::Silence(patience));
+        }
+        self.disk.collect_run(false)?;
+        if let Some(damage) = self.disk.log().damage() {
+            return Err(StateError::damaged("the log", damage).into());
+        }
+        while self.reads.try_join_next().is_some() {}
+        if self.reads.is_empty() {
+            self.reader.close_idle();
+        }
+        if self.renewing.as_ref().is_none_or(|task| task.is_finished()) {
+            let crowded = self.disk.log().take_crowded_buckets();
+            if !crowded.is_empty() {
+                let (log, events) = (self.disk.log().clone(), self.event_sender.clone());
+                self.renewing = Some(self.helpers.spawn_blocking(move || {
+                    let mut buckets = crowded.iter().map(|(space, name)| BucketRef { space: *space, name });
+                    Ok(buckets.try_for_each(|bucket| renew(&log, bucket, &events))?)
+                }));
+            }
+        }
+
+        let reporter = &self.agent.reporter;
+        reporter.touch();
+        self.core.report(&mut reporter.status());
+        reporter.set(Topic::Tables, self.core.problems());
+        let durable = self.durable.borrow();
+        if durable.heartbeat_at_ms.is_some() {
+            reporter.clear(Topic::Storage);
+        }
+        if durable.progress.checkpoint.is_some() {
+            reporter.clear(Topic::Rebuild);
+        }
+        Ok(())
+    }
+}
+
+impl Durable {
+    pub(super) fn describe(&self, status: &mut AgentStatus) {
+        let progress = &self.progress;
+        status.state = progress.standing.state(progress.checkpoint.is_some());
+        status.checkpoint = progress.checkpoint;
+        status.activation = progress.standing.activation;
+        status.resume_from_lsn = progress.resume_from_lsn;
+        status.snapshot_done = progress.snapshot_done;
+        status.heartbeat_at_ms = self.heartbeat_at_ms.unwrap_or(status.heartbeat_at_ms);
+    }
+}
+
+impl Poll {
+    async fn run(
+        self: Arc<Self>,
+        site: Arc<Site>,
+        rules: Arc<Rules>,
+        publication_oid: u32,
+        connection: Arc<Connection>,
+        events: mpsc::Sender<Event>,
+    ) -> Result<(), Break> {
+        loop {
+            tokio::time::timeout(site.config.catalog_poll_interval, self.asked.notified()).await.ok();
+            let began = Instant::now();
+            let catalog = catalog::read(&connection, &site.source, rules.tables()).await?;
+            if catalog.publication_oid != publication_oid {
+                return Err(Break::Rebuild("the publication was replaced".into()));
+            }
+            let ended = Instant::now();
+            if events.send(Event::Catalog(catalog)).await.is_err() {
+                return Ok(());
+            }
+            *self.latest.lock() = Some((began, ended));
+            // However often the core asks, the poll leaves Postgres alone for half of the time.
+            tokio::time::sleep((ended - began).max(Duration::from_millis(5))).await;
+        }
+    }
+}
+
+fn surroundings(agent: &Agent, poll: &Poll) -> Surroundings {
+    let interval = agent.site.config.catalog_poll_interval;
+    let is_recent = |(began, ended): (Instant, Instant)| ended.elapsed() < interval + (ended - began) * 3 + POLL_GRACE;
+    Surroundings {
+        now_ms: unix_ms(),
+        intent: agent.wishes.borrow().intent,
+        catalog_is_recent: poll.latest.lock().is_some_and(is_recent),
+    }
+}
+
+/// Hands a bucket's live PUTs to the core, which writes again those that are still current.
+fn renew(log: &Log, bucket: BucketRef, events: &mpsc::Sender<Event>) -> Result<(), StateError> {
+    let Some(view) = log.view() else { return Ok(()) };
+    let mut cursor = view.cursor(bucket, OpId(0))?;
+    let (mut puts, mut bytes) = (Vec::new(), 0);
+    while let Some(op) = cursor.next()? {
+        if let OpKind::Put { row, data, .. } = op.kind {
+            bytes += size_of::<LivePut>() + data.len();
+            puts.push(LivePut { row, op: op.id, data: data.to_vec() });
+        }
+        if bytes > 256 << 10 {
+            bytes = 0;
+            if events.blocking_send(Event::Renew(std::mem::take(&mut puts))).is_err() {
+                return Ok(());
+            }
+        }
+    }
+    events.blocking_send(Event::Renew(puts)).ok();
+    Ok(())
+}
+
+fn interval(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval(period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
+}
