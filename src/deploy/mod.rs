@@ -1,1 +1,107 @@
-//! The supervisor of `slotcar run`: several versions in one folder, and reloads.
+//! Which versions a process runs: several under the supervisor of `slotcar run`, or the one of
+//! `slotcar agent`.
+//!
+//! Invariant: the target is whatever was asked for last, and a version that has served is never
+//! stopped from here. It retires by itself, once its successor is active and its window has passed.
+
+mod plan;
+mod single;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+pub use single::start_single;
+pub use supervisor::Supervisor;
+
+use crate::config::{ConfigError, SyncConfigSource};
+use crate::rules::{Diagnostics, Rules};
+use crate::state::StateError;
+use crate::telemetry::status::Problem;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Rules(String),
+    #[error(
+        "{} holds other rules under the name {name}; give the new rules a new --name and a folder of their own",
+        folder.display()
+    )]
+    OtherRules { folder: PathBuf, name: String },
+    #[error(transparent)]
+    Roster(#[from] ConfigError),
+    #[error(transparent)]
+    Storage(#[from] StateError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DeployError {
+    #[error("the sync config is invalid: {0}")]
+    Invalid(Diagnostics),
+    #[error("{0}")]
+    NoFreeSlot(String),
+    #[error("a deploy is already under way")]
+    InProgress,
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Reaches the supervisor from admin routes.
+#[derive(Clone)]
+pub struct Control {
+    requests: mpsc::Sender<Request>,
+    shared: Arc<Mutex<Shared>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    rules: BTreeMap<String, Arc<Rules>>,
+    problem: Option<Problem>,
+}
+
+struct Request {
+    /// `None` asks for the target's rules to be replicated afresh.
+    rules: Option<String>,
+    reply: oneshot::Sender<Result<String, DeployError>>,
+}
+
+impl Control {
+    /// Makes these rules the target, until the configured ones change. Returns the version's name.
+    pub async fn deploy(&self, rules: String) -> Result<String, DeployError> {
+        self.ask(Some(rules)).await
+    }
+
+    pub async fn reprocess(&self) -> Result<String, DeployError> {
+        self.ask(None).await
+    }
+
+    pub fn rules_of(&self, name: &str) -> Option<String> {
+        self.shared.lock().rules.get(name).map(|rules| rules.source().to_owned())
+    }
+
+    /// Why the configured rules were not deployed.
+    pub fn problem(&self) -> Option<Problem> {
+        self.shared.lock().problem.clone()
+    }
+
+    async fn ask(&self, rules: Option<String>) -> Result<String, DeployError> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request { rules, reply }).await.ok();
+        answer.await.unwrap_or_else(|_| Err(DeployError::Failed("slotcar is shutting down".into())))
+    }
+}
+
+/// The configured rules with their warnings logged, or a report of every error.
+pub fn compile_configured(source: &SyncConfigSource, text: &str) -> Result<Rules, String> {
+    let origin = source.path().map_or("sync_config".to_owned(), |path| path.display().to_string());
+    let rules = Rules::compile(text)
+        .map_err(|errors| format!("the sync config is invalid:\n{}", errors.render(&origin, text)))?;
+    for warning in rules.warnings() {
+        tracing::warn!("{origin}: {warning}");
+    }
+    Ok(rules)
+}

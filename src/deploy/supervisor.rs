@@ -1,0 +1,272 @@
+//! Starts and stops the agents of `run` as the sync config changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use parking_lot::Mutex;
+use tokio::signal::unix::Signal;
+use tokio::sync::{mpsc, watch};
+use tokio::task::{JoinHandle, block_in_place};
+use tokio_util::sync::CancellationToken;
+
+use super::plan::{Known, Plan, plan};
+use super::{Control, DeployError, Request, Shared, StartError, compile_configured};
+use crate::agent::{Agent, Intent, Outcome, Site, Wishes};
+use crate::ids::unix_ms;
+use crate::postgres::preflight;
+use crate::rules::Rules;
+use crate::state::{Deployment, StateError, VersionRecord};
+use crate::telemetry::status::{Problem, VersionState};
+
+/// A change counts once two looks this far apart agree, so that a half-written file is not deployed.
+const WATCH_PERIOD: Duration = Duration::from_millis(400);
+
+pub struct Supervisor {
+    site: Arc<Site>,
+    stop: CancellationToken,
+    deployment: Deployment,
+    /// Oldest first.
+    versions: Vec<Version>,
+    requests: mpsc::Receiver<Request>,
+    shared: Arc<Mutex<Shared>>,
+    /// The configured text that was last acted on, or why it could not be read.
+    configured: Option<Result<String, String>>,
+}
+
+struct Version {
+    name: String,
+    rules: Arc<Rules>,
+    wishes: watch::Sender<Wishes>,
+    stop: CancellationToken,
+    agent: JoinHandle<Result<Outcome, StateError>>,
+}
+
+impl Supervisor {
+    /// Returns with every stored log on offer, so that a server starts with the right one.
+    pub async fn start(site: Arc<Site>, stop: CancellationToken) -> Result<(Self, Control), StartError> {
+        let (sender, requests) = mpsc::channel(4);
+        let control = Control { requests: sender, shared: Arc::default() };
+        let deployment = site.folder.catalog.deployment()?;
+        let shared = control.shared.clone();
+        let mut this = Self { site, stop, deployment, versions: Vec::new(), requests, shared, configured: None };
+        for record in this.site.folder.catalog.versions()? {
+            match Rules::compile(&record.rules) {
+                Ok(rules) => this.launch(record, Arc::new(rules))?,
+                Err(errors) => {
+                    tracing::error!(version = %record.name, "giving up a version whose rules no longer load: {errors}");
+                    this.site.discard_version(&record.name)?;
+                }
+            }
+        }
+        match this.read_configured() {
+            Some(text) => this.reload(text).await?,
+            None if this.versions.is_empty() => {
+                tracing::warn!("no sync_config is set, so nothing is synced until rules are deployed through the API");
+            }
+            None => {}
+        }
+        // With a version to carry on with, bad rules are only reported.
+        match control.problem() {
+            Some(problem) if this.versions.is_empty() && this.site.config.exit_on_error => {
+                Err(StartError::Rules(problem.message))
+            }
+            problem => {
+                problem.iter().for_each(log_refusal);
+                Ok((this, control))
+            }
+        }
+    }
+
+    /// Returns once it is told to stop and every agent has.
+    pub async fn run(mut self, mut hangups: Signal) -> Result<(), StateError> {
+        let result = self.supervise(&mut hangups).await;
+        self.stop.cancel();
+        for version in self.versions {
+            version.agent.await.ok();
+        }
+        result
+    }
+
+    async fn supervise(&mut self, hangups: &mut Signal) -> Result<(), StateError> {
+        let mut seen = self.configured.clone();
+        loop {
+            let changed = tokio::select! {
+                biased;
+                () = self.stop.cancelled() => return Ok(()),
+                (outcome, at) = first_to_end(&mut self.versions) => {
+                    let version = self.versions.remove(at);
+                    outcome?;
+                    self.forget(&version.name)?;
+                    // It may have been named as the target again just as it retired.
+                    if self.deployment.target.as_ref() == Some(&version.name) {
+                        self.deploy(version.rules, false).await?;
+                    }
+                    None
+                }
+                Some(request) = self.requests.recv() => {
+                    let answer = self.answer(request.rules).await;
+                    request.reply.send(answer).ok();
+                    None
+                }
+                Some(()) = hangups.recv() => self.read_configured(),
+                () = tokio::time::sleep(WATCH_PERIOD) => {
+                    let before = std::mem::replace(&mut seen, self.read_configured());
+                    before.filter(|before| seen.as_ref() == Some(before) && seen != self.configured)
+                }
+            };
+            if let Some(text) = changed {
+                if let Err(error) = self.reload(text).await {
+                    // The disk may recover, so the next look tries again.
+                    self.configured = None;
+                    self.refuse(format!("the sync config could not be deployed: {error}"));
+                }
+                self.shared.lock().problem.iter().for_each(log_refusal);
+            }
+        }
+    }
+
+    fn read_configured(&self) -> Option<Result<String, String>> {
+        Some(self.site.config.sync_config.as_ref()?.read().map_err(|error| error.to_string()))
+    }
+
+    async fn reload(&mut self, text: Result<String, String>) -> Result<(), StateError> {
+        self.configured = Some(text.clone());
+        let Some(source) = &self.site.config.sync_config else { return Ok(()) };
+        let compiled = text.and_then(|text| block_in_place(|| compile_configured(source, &text)));
+        let rules = match compiled {
+            Ok(rules) => Arc::new(rules),
+            Err(message) => {
+                self.refuse(message);
+                return Ok(());
+            }
+        };
+        self.shared.lock().problem = None;
+        let has_target = self.target().is_some();
+        if self.deployment.configured != Some(rules.fingerprint()) || !has_target {
+            let fingerprint = rules.fingerprint();
+            self.deploy(rules, false).await?;
+            self.save(Deployment { configured: Some(fingerprint), ..self.deployment.clone() })?;
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, message: String) {
+        let fix = "Correct it; `slotcar validate` lists every error. Until then the current version carries on.";
+        self.shared.lock().problem = Some(Problem::warning(message, fix));
+    }
+
+    async fn answer(&mut self, rules: Option<String>) -> Result<String, DeployError> {
+        let afresh = rules.is_none();
+        let rules = match (rules, self.target()) {
+            (Some(text), _) => Arc::new(block_in_place(|| Rules::compile(&text)).map_err(DeployError::Invalid)?),
+            (None, None) => return Err(DeployError::Failed("there are no rules to process again".into())),
+            (None, Some(target)) => {
+                let agents = self.site.board.agents();
+                let is_active =
+                    agents.iter().any(|agent| agent.name == target.name && agent.state == VersionState::Active);
+                is_active.then(|| target.rules.clone()).ok_or(DeployError::InProgress)?
+            }
+        };
+        // A version that is replaced frees its slot. If Postgres is out of reach, the new agent says so.
+        let Plan { reuse, discard } = self.plan(&rules, afresh);
+        let agents = self.site.board.agents();
+        let frees_a_slot = agents.iter().any(|agent| discard.contains(&agent.name) && agent.slot.is_some());
+        if reuse.is_none()
+            && !frees_a_slot
+            && let Ok(connection) = self.site.source.connect().await
+            && let Ok(info) = preflight::check(&connection, &self.site.source).await
+            && let Err(error) = preflight::need_free_slot(&info)
+        {
+            return Err(DeployError::NoFreeSlot(format!("{error}. {}", error.fix())));
+        }
+        self.deploy(rules, afresh).await.map_err(|error| DeployError::Failed(error.to_string()))
+    }
+
+    fn plan(&self, rules: &Rules, afresh: bool) -> Plan {
+        let agents = self.site.board.agents();
+        let known = self.versions.iter().map(|version| {
+            let status = agents.iter().find(|agent| agent.name == version.name);
+            Known {
+                name: &version.name,
+                fingerprint: version.rules.fingerprint(),
+                has_served: status.is_some_and(|status| status.activation.is_some()),
+                retired: status.is_none_or(|status| status.state == VersionState::Retired),
+            }
+        });
+        let wanted = (!afresh).then(|| rules.fingerprint());
+        plan(wanted, self.deployment.target.as_deref(), &known.collect::<Vec<_>>())
+    }
+
+    async fn deploy(&mut self, rules: Arc<Rules>, afresh: bool) -> Result<String, StateError> {
+        let Plan { reuse, discard } = self.plan(&rules, afresh);
+        let discarded: Vec<_> = self.versions.extract_if(.., |version| discard.contains(&version.name)).collect();
+        for version in discarded {
+            tracing::info!(version = %version.name, "discarding a version that never served");
+            version.stop.cancel();
+            version.agent.await.ok();
+            self.forget(&version.name)?;
+        }
+
+        let versions_made = self.deployment.versions_made + u64::from(reuse.is_none());
+        let name = reuse.clone().unwrap_or_else(|| format!("v{versions_made}"));
+        self.save(Deployment { versions_made, target: Some(name.clone()), ..self.deployment.clone() })?;
+        for version in &self.versions {
+            version.wishes.send_replace(self.wishes_for(&version.name));
+        }
+        if reuse.is_none() {
+            let record = VersionRecord {
+                name: name.clone(),
+                rules: rules.source().to_owned(),
+                born_at_ms: unix_ms(),
+                retired: false,
+            };
+            block_in_place(|| self.site.folder.catalog.put_version(&record))?;
+            self.launch(record, rules)?;
+        }
+        tracing::info!(version = %name, "the target is now {name}");
+        Ok(name)
+    }
+
+    fn launch(&mut self, record: VersionRecord, rules: Arc<Rules>) -> Result<(), StateError> {
+        let name = record.name.clone();
+        let (wishes, wished) = watch::channel(self.wishes_for(&name));
+        let stop = self.stop.child_token();
+        let agent = block_in_place(|| Agent::open(self.site.clone(), record, rules.clone(), wished, stop.clone()))?;
+        self.shared.lock().rules.insert(name.clone(), rules.clone());
+        self.versions.push(Version { name, rules, wishes, stop, agent: agent.spawn() });
+        Ok(())
+    }
+
+    fn forget(&self, name: &str) -> Result<(), StateError> {
+        self.shared.lock().rules.remove(name);
+        block_in_place(|| self.site.discard_version(name))
+    }
+
+    fn save(&mut self, deployment: Deployment) -> Result<(), StateError> {
+        block_in_place(|| self.site.folder.catalog.put_deployment(&deployment))?;
+        self.deployment = deployment;
+        Ok(())
+    }
+
+    fn target(&self) -> Option<&Version> {
+        self.versions.iter().find(|version| Some(&version.name) == self.deployment.target.as_ref())
+    }
+
+    fn wishes_for(&self, name: &str) -> Wishes {
+        let intent = Intent::Supervised { target: self.deployment.target.as_deref() == Some(name) };
+        Wishes { intent, listed: Vec::new(), problem: None }
+    }
+}
+
+async fn first_to_end(versions: &mut [Version]) -> (Result<Outcome, StateError>, usize) {
+    if versions.is_empty() {
+        return std::future::pending().await;
+    }
+    let (ended, at, _) = select_all(versions.iter_mut().map(|version| &mut version.agent)).await;
+    (ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic())), at)
+}
+
+fn log_refusal(problem: &Problem) {
+    tracing::error!(fix = problem.fix.as_deref(), "{}", problem.message);
+}
