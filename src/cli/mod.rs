@@ -6,6 +6,7 @@
 mod common;
 mod token;
 mod doctor;
+mod run;
 mod slots;
 
 use std::ffi::OsString;
@@ -26,7 +27,7 @@ struct Cli {
 // Each command's help is the doc comment of its `Args`.
 #[derive(Subcommand)]
 enum Command {
-    // Run(run::Args),
+    Run(run::Args),
 
     // Agent(agent::Args),
 
@@ -55,7 +56,7 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        // Command::Run(args) => run::run(args),
+        Command::Run(args) => run::run(args),
 
         // Command::Agent(args) => agent::run(args),
 

@@ -1,0 +1,45 @@
+//! `slotcar run`.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{ConfigArg, runtime, stop_on_signals};
+use crate::agent::{Membership, Site};
+use crate::deploy::Supervisor;
+use crate::server::{Server, http};
+
+/// Replicate and serve clients, in one process. A change to the sync config is deployed blue/green
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    runtime()?.block_on(async {
+        let stop = stop_on_signals();
+        let hangups = signal(SignalKind::hangup())?;
+        let site = Site::open(config.clone(), Membership::Alone)?;
+        let tls = http::Tls::load(&config.tls)?;
+        let listener = http::bind(&config.host, config.port).await?;
+
+        // The agents go on while clients drain, so that those are still served fresh data.
+        let finish = CancellationToken::new();
+        let _finish_on_error = finish.clone().drop_guard();
+        let (supervisor, _control) = Supervisor::start(site.clone(), finish.clone()).await?;
+        let server = Server::start(config.clone(), Arc::new(site.feed.clone()), stop.clone())?;
+        tokio::spawn(http::serve(listener, server.router(), tls, finish.clone()));
+
+        tokio::spawn(async move {
+            stop.cancelled().await;
+            server.drain().await;
+            finish.cancel();
+        });
+        supervisor.run(hangups).await?;
+        Ok(ExitCode::SUCCESS)
+    })
+}
