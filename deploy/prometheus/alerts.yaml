@@ -1,0 +1,143 @@
+# Edit helm/slotcar/files/alerts.yaml; `make deploy-files` copies it to deploy/prometheus/.
+#
+# The chart narrows each job="slotcar" to its release, and takes an expression's last number for its threshold.
+groups:
+  - name: slotcar
+    rules:
+      - alert: SlotcarNoActiveVersion
+        expr: max by (namespace, release) (slotcar_rules_state{job="slotcar", state="active"}) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: No version of the rules is active, so clients get no new data.
+          runbook_url: docs/runbooks.md#slotcarnoactiveversion
+
+      - alert: SlotcarAgentDown
+        expr: up{job="slotcar", component!="server"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent {{ $labels.instance }} is down, and Postgres keeps WAL for its slot.
+          runbook_url: docs/runbooks.md#slotcaragentdown
+
+      - alert: SlotcarAgentAbsent
+        expr: absent(slotcar_rules_state{job="slotcar"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: No agent reports any metrics, and Postgres may keep WAL for their slots.
+          runbook_url: docs/runbooks.md#slotcaragentabsent
+
+      - alert: SlotcarSlotLost
+        expr: |
+          max by (namespace, release, rules_version) (
+            slotcar_slot_wal_status{job="slotcar", status="lost"} == 1
+            or increase(slotcar_errors_total{job="slotcar", kind="slot_lost"}[15m]) > 0
+          )
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rules_version }} lost its slot, and must copy every table again."
+          runbook_url: docs/runbooks.md#slotcarslotlost
+
+      - alert: SlotcarWalBudgetLow
+        expr: |
+          slotcar_slot_safe_wal_bytes{job="slotcar"}
+          / (slotcar_slot_safe_wal_bytes{job="slotcar"} + slotcar_slot_retained_bytes{job="slotcar"}) < 0.25
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The slot of {{ $labels.rules_version }} is close to max_slot_wal_keep_size.
+          runbook_url: docs/runbooks.md#slotcarwalbudgetlow
+
+      - alert: SlotcarStalled
+        expr: slotcar_stalled{job="slotcar"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.rules_version }} is active but makes no new checkpoints."
+          runbook_url: docs/runbooks.md#slotcarstalled
+
+      - alert: SlotcarVolumeNearlyFull
+        expr: |
+          slotcar_storage_available_bytes{job="slotcar"}
+          / (slotcar_storage_available_bytes{job="slotcar"} + slotcar_storage_bytes{job="slotcar"}) < 0.15
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The volume of {{ $labels.rules_version }} is nearly full.
+          runbook_url: docs/runbooks.md#slotcarvolumenearlyfull
+
+      - alert: SlotcarLagHigh
+        expr: |
+          (
+            slotcar_replication_lag_seconds{job="slotcar"}
+            and ignoring (state) slotcar_rules_state{job="slotcar", state="active"} == 1
+          ) > 30
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rules_version }} is {{ $value | humanizeDuration }} behind Postgres."
+          runbook_url: docs/runbooks.md#slotcarlaghigh
+
+      - alert: SlotcarRetainedWalHigh
+        expr: slotcar_slot_retained_bytes{job="slotcar"} > 10e9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Postgres keeps {{ $value | humanize }}B of WAL for {{ $labels.rules_version }}.
+          runbook_url: docs/runbooks.md#slotcarretainedwalhigh
+
+      - alert: SlotcarOrphanSlot
+        expr: max by (namespace, release) (slotcar_orphan_slots{job="slotcar"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A slot of this deployment has no agent, and Postgres keeps WAL for it.
+          runbook_url: docs/runbooks.md#slotcarorphanslot
+
+      - alert: SlotcarDeployStuck
+        expr: |
+          slotcar_rules_target{job="slotcar"} == 1
+          unless ignoring (state) slotcar_rules_state{job="slotcar", state="active"} == 1
+          unless rate(slotcar_snapshot_rows_total{job="slotcar"}[10m]) != 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rules_version }} should serve, but is neither active nor copying."
+          runbook_url: docs/runbooks.md#slotcardeploystuck
+
+      - alert: SlotcarConfigRefused
+        expr: slotcar_config_refused{job="slotcar"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The latest sync config was refused, so older rules still serve.
+          runbook_url: docs/runbooks.md#slotcarconfigrefused
+
+      - alert: SlotcarServersDisagree
+        expr: |
+          count by (namespace, release) (
+            count by (namespace, release, rules_version) (slotcar_serving_rules_info{job="slotcar"})
+          ) != 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Servers serve different versions of the rules.
+          runbook_url: docs/runbooks.md#slotcarserversdisagree
+
+      - alert: SlotcarServerTailLag
+        expr: slotcar_tail_lag_seconds{job="slotcar"} > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The server {{ $labels.instance }} is behind its agent, or cannot reach it.
+          runbook_url: docs/runbooks.md#slotcarservertaillag
+
+      - alert: SlotcarErrorRate
+        expr: rate(slotcar_errors_total{job="slotcar"}[10m]) * 60 > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.rules_version }} keeps meeting errors of the kind {{ $labels.kind }}."
+          runbook_url: docs/runbooks.md#slotcarerrorrate

@@ -1,0 +1,63 @@
+{{/*
+slotcar as a native sidecar in another chart's Pod. Put "slotcar.sidecar" under initContainers and
+"slotcar.sidecar.volumes" under volumes, and give both the same dict:
+
+  role       run, agent or serve
+  image      the image
+  configMap  holds service.yaml and, except for a server, the sync config
+  secret     optional; its keys become variables, for `!env`
+  args       optional; more arguments, such as (list "--agent" URL)
+  port       optional; 8800
+  host       optional; 0.0.0.0
+  resources  optional
+
+`run` and `agent` need a one-replica StatefulSet with a claim template named slotcar-data, and the Pod
+needs an fsGroup.
+
+Invariant: the application never waits for a snapshot. The startup probe passes once slotcar listens,
+and there is no readiness probe, since a sidecar's counts towards the whole Pod's.
+*/}}
+{{- define "slotcar.sidecar" -}}
+{{- if not (has .role (list "run" "agent" "serve")) }}
+{{- fail "the slotcar sidecar's role must be run, agent or serve" }}
+{{- end }}
+{{- $port := .port | default 8800 | int -}}
+- name: slotcar
+  image: {{ required "the slotcar sidecar needs an image" .image | quote }}
+  restartPolicy: Always
+  args: {{ prepend (.args | default list) .role | toJson }}
+  env:
+    {{- include "slotcar.environment" (dict "host" (.host | default "0.0.0.0") "port" $port) | nindent 4 }}
+  {{- with .secret }}
+  envFrom:
+    - secretRef: {name: {{ quote . }}}
+  {{- end }}
+  ports:
+    - {name: slotcar, containerPort: {{ $port }}}
+  {{- include "slotcar.probes" $port | nindent 2 }}
+  resources:
+    {{- $usual := dict "requests" (dict "cpu" "100m" "memory" "256Mi") "limits" (dict "memory" "1Gi") }}
+    {{- toYaml (.resources | default $usual) | nindent 4 }}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+  volumeMounts:
+    - {name: slotcar-config, mountPath: /etc/slotcar/config, readOnly: true}
+    - {name: slotcar-data, mountPath: /data}
+    - {name: slotcar-tmp, mountPath: /tmp}
+{{- end }}
+
+{{- define "slotcar.sidecar.volumes" -}}
+- name: slotcar-config
+  configMap: {name: {{ required "the slotcar sidecar needs a configMap" .configMap | quote }}}
+- name: slotcar-tmp
+  emptyDir: {medium: Memory, sizeLimit: 16Mi}
+{{- if eq .role "serve" }}
+- name: slotcar-data
+  emptyDir: {}
+{{- end }}
+{{- end }}

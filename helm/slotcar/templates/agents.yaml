@@ -1,0 +1,86 @@
+{{- if .Values.standalone }}
+{{- $fullname := include "slotcar.fullname" . }}
+{{- $config := include "slotcar.agentConfig" . }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "slotcar.metadata" (list . "-roster" "agent") | nindent 2 }}
+data:
+  roster.yaml: | {{- include "slotcar.roster" . | nindent 4 }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "slotcar.metadata" (list . "-agent" "agent") | nindent 2 }}
+data:
+  service.yaml: | {{- $config | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "slotcar.metadata" (list . "-agents" "agent") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "slotcar.selector" (list . "agent") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.ports.http }}, targetPort: http}
+{{- range $name, $version := .Values.rules.versions }}
+{{- $selector := printf "%s\nslotcar/rules-version: %q" (include "slotcar.selector" (list $ "agent")) $name }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "slotcar.metadata" (list $ (print "-rules-" $name) "agent") | nindent 2 }}
+immutable: true
+data:
+  sync.yaml: {{ include "slotcar.rulesOf" $version | toJson }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "slotcar.metadata" (list $ (print "-agent-" $name) "agent") | nindent 2 }}
+    slotcar/rules-version: {{ quote $name }}
+spec:
+  replicas: 1
+  serviceName: {{ $fullname }}-agents
+  # The ordered policy would never replace a Pod that cannot become ready.
+  podManagementPolicy: Parallel
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Retain}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (fromYaml $selector) $.Values.agent.podLabels | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "checksum/config" (sha256sum $config)) $.Values.agent.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      {{- include "slotcar.podSpec" (list $ $.Values.agent) | nindent 6 }}
+        - {name: config, configMap: {name: {{ $fullname }}-agent}}
+        - {name: roster, configMap: {name: {{ $fullname }}-roster}}
+        - {name: rules, configMap: {name: {{ $fullname }}-rules-{{ $name }}}}
+      containers:
+        - name: agent
+          args: [agent, --name, {{ quote $name }}, --roster, /etc/slotcar/roster/roster.yaml]
+          {{- include "slotcar.listening" $ | nindent 10 }}
+          {{- include "slotcar.container" (list $ $.Values.agent (list "PS_ADMIN_TOKEN" "PS_DATABASE_URI")) | nindent 10 }}
+            - {name: config, mountPath: /etc/slotcar/config, readOnly: true}
+            - {name: roster, mountPath: /etc/slotcar/roster, readOnly: true}
+            - {name: rules, mountPath: /etc/slotcar/rules, readOnly: true}
+            - {name: data, mountPath: /data}
+  volumeClaimTemplates:
+    {{- with $.Values.agent.persistence }}
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: data
+      spec:
+        accessModes: [{{ .accessMode }}]
+        {{- with .storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ and (kindIs "map" $version) $version.storage | default .size }}
+    {{- end }}
+{{- end }}
+{{- end }}
