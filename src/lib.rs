@@ -31,6 +31,7 @@ mod config;
 mod telemetry;
 
 mod codec;
+mod dial;
 mod ids;
 mod value;
 mod yaml;

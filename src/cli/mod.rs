@@ -4,6 +4,10 @@
 //! 1 for a failure and 2 for bad usage.
 
 mod common;
+mod health;
+mod progress;
+mod status;
+mod target;
 mod token;
 mod doctor;
 mod run;
@@ -37,11 +41,11 @@ enum Command {
 
     Doctor(doctor::Args),
 
-    // Status(status::Args),
+    Status(status::Args),
 
     // Deploy(deploy::Args),
 
-    // Health(health::Args),
+    Health(health::Args),
 
     Slots(slots::Args),
 
@@ -66,11 +70,11 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         Command::Doctor(args) => doctor::run(args),
 
-        // Command::Status(args) => status::run(args),
+        Command::Status(args) => status::run(args),
 
         // Command::Deploy(args) => deploy::run(args),
 
-        // Command::Health(args) => health::run(args),
+        Command::Health(args) => health::run(args),
 
         Command::Slots(args) => slots::run(args),
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{ConfigArg, runtime, stop_on_signals};
+use super::{ConfigArg, progress, runtime, stop_on_signals};
+use crate::admin::Admin;
 use crate::agent::{Membership, Site};
 use crate::deploy::Supervisor;
 use crate::server::{Server, http};
@@ -30,9 +31,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         // The agents go on while clients drain, so that those are still served fresh data.
         let finish = CancellationToken::new();
         let _finish_on_error = finish.clone().drop_guard();
-        let (supervisor, _control) = Supervisor::start(site.clone(), finish.clone()).await?;
+        let (supervisor, control) = Supervisor::start(site.clone(), finish.clone()).await?;
         let server = Server::start(config.clone(), Arc::new(site.feed.clone()), stop.clone())?;
-        tokio::spawn(http::serve(listener, server.router(), tls, finish.clone()));
+        let board = site.board.clone();
+        let admin = Admin { config, board, server: Some(server.clone()), deploys: Some(control), agents: None };
+        admin.start_background(finish.clone()).await?;
+        progress::show(site.board.clone(), stop.clone());
+        tokio::spawn(http::serve(listener, admin.router().merge(server.router()), tls, finish.clone()));
 
         tokio::spawn(async move {
             stop.cancelled().await;

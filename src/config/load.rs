@@ -91,7 +91,10 @@ impl Config {
         let logging = &mut self.logging;
         logging.level = variable(env, "PS_LOG_LEVEL", service::log_level)?.unwrap_or(logging.level);
         logging.format = variable(env, "PS_LOG_FORMAT", service::log_format)?.unwrap_or(logging.format);
-        self.port = variable(env, "SLOTCAR_PORT", |text| tree::parse_number(text, 0..=u16::MAX))?.unwrap_or(self.port);
+        // Kubernetes sets this one to a tcp:// URL in every Pod near a Service named slotcar.
+        let unlinked = |name: &str| env(name).filter(|value| !value.starts_with("tcp://"));
+        let port = variable(&unlinked, "SLOTCAR_PORT", |text| tree::parse_number(text, 0..=u16::MAX))?;
+        self.port = port.unwrap_or(self.port);
         if let Some(host) = variable(env, "SLOTCAR_HOST", service::host)? {
             self.host = host;
         }

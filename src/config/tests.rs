@@ -147,6 +147,7 @@ fn base64_wins_over_files_and_variables_over_keys() {
     let env = |name: &str| match name {
         "SLOTCAR_HOST" => Some("0.0.0.0".to_owned()),
         "SLOTCAR_STORAGE_PATH" => Some("/data".to_owned()),
+        "SLOTCAR_PORT" => Some("tcp://10.96.0.7:80".to_owned()),
         "PS_LOG_LEVEL" => Some("warn".to_owned()),
         "POWERSYNC_SYNC_RULES_B64" => Some(STANDARD.encode("streams: {}\r\n")),
         _ => None,

@@ -212,7 +212,7 @@ pub(super) fn parse<T: std::str::FromStr>(text: &str) -> Result<T, SourceError> 
 }
 
 /// Reads a row whose one column is JSON as text.
-pub(super) fn from_json<T: serde::de::DeserializeOwned>(row: &Row) -> Result<T, SourceError> {
+pub fn from_json<T: serde::de::DeserializeOwned>(row: &Row) -> Result<T, SourceError> {
     serde_json::from_str(row.try_get(0)?).map_err(|error| SourceError::Unexpected(format!("catalog: {error}")))
 }
 

@@ -24,7 +24,7 @@ mod tls;
 mod types;
 
 pub use catalog::{Catalog, Column, Identity, Membership, TableShape};
-pub use connection::{Connection, Source};
+pub use connection::{Connection, Source, from_json};
 pub use error::{Recovery, SourceError};
 pub use preflight::SourceInfo;
 pub use replication::{Replication, ServerIdentity};

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
@@ -57,6 +58,16 @@ pub fn server() -> &'static ServerMetrics {
 /// Records how long one group of commits took to reach the disk.
 pub fn observe_commit(version: &str, took: Duration) {
     COMMITS.with_label_values(&[version]).observe(took.as_secs_f64());
+}
+
+/// The metrics above. Commit times are kept for `versions` only.
+pub fn gather(versions: &[&str]) -> Vec<MetricFamily> {
+    let families = COMMITS.collect();
+    let labels = families.iter().flat_map(|family| family.get_metric()).flat_map(|metric| metric.get_label());
+    for gone in labels.map(|label| label.value()).filter(|version| !versions.contains(version)) {
+        let _ = COMMITS.remove_label_values(&[gone]);
+    }
+    REGISTRY.gather()
 }
 
 static COMMITS: LazyLock<HistogramVec> = LazyLock::new(|| {

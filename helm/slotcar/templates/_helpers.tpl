@@ -93,7 +93,6 @@ http://{{ include "slotcar.fullname" . }}-agents.{{ .Release.Namespace }}.svc:{{
 {{- $values := (first .).Values }}
 {{- $role := last . -}}
 automountServiceAccountToken: false
-# A Service named slotcar would otherwise set SLOTCAR_PORT.
 enableServiceLinks: false
 securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
 {{- $optional := merge (pick $role "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName")

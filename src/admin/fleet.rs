@@ -1,0 +1,163 @@
+//! Asks running slotcar processes about themselves.
+//!
+//! Invariant: every address of every URL is asked, and each gives a report or a failure, so an agent
+//! that is down is never mistaken for one that does not exist.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use super::probes::HEALTH_PATH;
+use super::{Health, Report, STATUS_PATH};
+use crate::config::Secret;
+use crate::dial::{self, Dialer};
+use crate::protocol::Reply;
+use crate::telemetry::status::Problem;
+
+const TIMEOUT: Duration = Duration::from_secs(8);
+/// Shorter, so that a server still answers in time when one of its agents is silent.
+const RELAYED_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Fleet {
+    urls: Vec<Url>,
+    token: Option<Secret>,
+    dialer: Dialer,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FleetError {
+    #[error("cannot use the certificates in {}: {cause}", path.display())]
+    Roots { path: PathBuf, cause: String },
+    #[error("cannot reach slotcar at {place}: {cause}")]
+    Unreachable { place: String, cause: String },
+    #[error("slotcar at {place} refused the admin token; it must be one of api.tokens in its service config")]
+    Refused { place: String },
+    #[error("{place} answered with status {status}, and not as slotcar does")]
+    Stranger { place: String, status: u16 },
+}
+
+impl FleetError {
+    /// Whether waiting may mend it.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Unreachable { .. } | Self::Stranger { status: 502..=504, .. })
+    }
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub reports: Vec<Report>,
+    pub failures: Vec<FleetError>,
+}
+
+impl Fleet {
+    pub fn new(urls: Vec<Url>, token: Option<Secret>, ca: Option<&Path>) -> Result<Self, FleetError> {
+        let trusting = |path: &Path| {
+            let pem = std::fs::read_to_string(path).map_err(|error| error.to_string());
+            let dialer = pem.and_then(|pem| Dialer::trusting(&pem).ok_or_else(|| "it holds none as PEM".to_owned()));
+            dialer.map_err(|cause| FleetError::Roots { path: path.to_owned(), cause })
+        };
+        Ok(Self { urls, token, dialer: ca.map(trusting).transpose()?.unwrap_or_default() })
+    }
+
+    /// Never empty: each URL gives at least one report or failure.
+    pub async fn survey(&self) -> Survey {
+        self.collect(STATUS_PATH, TIMEOUT).await
+    }
+
+    pub(super) async fn survey_agents(&self) -> Survey {
+        self.collect(&format!("{STATUS_PATH}?local=true"), RELAYED_TIMEOUT).await
+    }
+
+    pub async fn health(&self) -> Vec<Result<Health, FleetError>> {
+        self.ask_all(HEALTH_PATH, TIMEOUT).await
+    }
+
+    async fn collect(&self, route: &str, timeout: Duration) -> Survey {
+        let mut survey = Survey::default();
+        for answer in self.ask_all::<Reply<Report>>(route, timeout).await {
+            match answer {
+                Ok(reply) => survey.reports.push(reply.data),
+                Err(failure) => survey.failures.push(failure),
+            }
+        }
+        survey
+    }
+
+    async fn ask_all<T: DeserializeOwned>(&self, route: &str, timeout: Duration) -> Vec<Result<T, FleetError>> {
+        let ask_each_address = async |url: &Url| {
+            let addresses = match dial::addresses(url, timeout).await {
+                Ok(addresses) => addresses,
+                Err(error) => {
+                    return vec![Err(FleetError::Unreachable { place: origin(url), cause: error.to_string() })];
+                }
+            };
+            let mut answers = join_all(addresses.iter().map(|&address| self.ask(url, address, route, timeout))).await;
+            // `localhost` names one process twice, which may listen on only one of the two.
+            if addresses.iter().all(|address| address.ip().is_loopback()) {
+                answers.sort_by_key(|answer| answer.as_ref().err().map(FleetError::may_pass));
+                let reached = answers.iter().filter(|answer| answer.is_ok()).count();
+                answers.truncate(reached.max(1));
+            }
+            answers
+        };
+        join_all(self.urls.iter().map(|url| ask_each_address(url))).await.into_iter().flatten().collect()
+    }
+
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        url: &Url,
+        address: SocketAddr,
+        route: &str,
+        timeout: Duration,
+    ) -> Result<T, FleetError> {
+        let place = if url.domain().is_some() { format!("{} ({})", origin(url), address.ip()) } else { origin(url) };
+        let exchange = async {
+            let client = self.dialer.client(url, Some(address), timeout)?;
+            let mut request = client.get(format!("{}{}{route}", origin(url), url.path().trim_end_matches('/')));
+            if let Some(token) = self.token.as_ref().filter(|_| route != HEALTH_PATH) {
+                request = request.bearer_auth(token.expose());
+            }
+            let response = request.timeout(timeout).send().await?;
+            reqwest::Result::Ok((response.status().as_u16(), response.bytes().await?))
+        };
+        match exchange.await {
+            Err(error) => Err(FleetError::Unreachable { place, cause: dial::cause(&error) }),
+            Ok((401, _)) => Err(FleetError::Refused { place }),
+            Ok((status, body)) => serde_json::from_slice(&body).map_err(|_| FleetError::Stranger { place, status }),
+        }
+    }
+}
+
+/// Leaves out any credentials.
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+impl Survey {
+    /// One report, in which each version stands once and each failure is a problem.
+    pub fn merged(self) -> Report {
+        let mut reports = self.reports.into_iter();
+        let mut merged = reports.next().unwrap_or_default();
+        for report in reports {
+            merged.versions.extend(report.versions);
+            merged.reload_pending |= report.reload_pending;
+            let new: Vec<_> = report.problems.into_iter().filter(|new| !merged.problems.contains(new)).collect();
+            merged.problems.extend(new);
+            match (&mut merged.server, report.server) {
+                (Some(ours), Some(theirs)) => ours.connections += theirs.connections,
+                (ours, theirs) => *ours = ours.take().or(theirs),
+            }
+        }
+        // By length first, so that v10 follows v9.
+        merged.versions.sort_by_key(|version| (version.status.name.len(), version.status.name.clone()));
+        merged.versions.dedup_by_key(|version| (version.status.name.clone(), version.status.history.clone()));
+        let fix = "Check that it runs, and that it has the same first admin token.";
+        merged.problems.extend(self.failures.iter().map(|failure| Problem::warning(failure.to_string(), fix)));
+        merged
+    }
+}

@@ -1,0 +1,209 @@
+// Polls the status route and draws it.
+//
+// Invariant: data enters the document only as text nodes and attribute values, never as markup.
+
+/**
+ * @typedef {{level: string, message: string, fix: string | null}} Problem
+ * @typedef {{schema: string, name: string, copying: boolean, progress: number, rows_copied: number}} Table
+ * @typedef {{wal_status: string, retained_bytes: number, safe_wal_bytes: number | null}} Slot
+ * @typedef {{name: string, state: string, target: boolean, stalled: boolean, source_connected: boolean,
+ *   lag_seconds: number, slot_name: string, slot: Slot | null, retires_at_ms: number | null, storage_bytes: number,
+ *   storage_available_bytes: number, tables: Table[], problems: Problem[]}} Version
+ * @typedef {{slotcar_version: string, role: string, now_ms: number, versions: Version[], problems: Problem[],
+ *   server: {serving: {name: string} | null, connections: number} | null}} Report
+ */
+
+const TOKEN_KEY = "slotcar-admin-token";
+const POLL_MS = 1000;
+const PLOT_MS = 10 * 60 * 1000;
+
+/** @type {Report[]} */
+let history = [];
+let timer = 0;
+
+/** @param {string} id */
+const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/** @param {Element} made @param {Record<string, string | number>} attributes @param {(Node | string)[]} children */
+function filled(made, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, String(value));
+  made.append(...children);
+  return made;
+}
+
+/** @param {string} tag @param {string} classes @param {...(Node | string)} children */
+const html = (tag, classes, ...children) => filled(document.createElement(tag), { class: classes }, children);
+
+/** @param {string} tag @param {Record<string, string | number>} attributes @param {...(Node | string)} children */
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** @param {number} count */
+function bytes(count) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, count)) / 10));
+  return `${(count / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** @param {number} count */
+function seconds(count) {
+  if (count < 90) return `${count.toFixed(1)} s`;
+  return count < 5400 ? `${Math.round(count / 60)} min` : `${(count / 3600).toFixed(1)} h`;
+}
+
+/** @param {Slot[]} slots */
+function budget(slots) {
+  const limits = slots.flatMap((slot) => slot.safe_wal_bytes ?? []);
+  if (slots.some((slot) => slot.wal_status === "lost")) return "slot lost";
+  if (limits.length > 0) return bytes(Math.max(0, Math.min(...limits)));
+  return slots.length > 0 ? "unlimited" : "unknown";
+}
+
+/** @param {Report} report */
+function summary({ server, versions }) {
+  const active = versions.find((version) => version.state === "active");
+  const serving = server ? server.serving?.name : active?.name;
+  const tiles = [
+    [server ? "Serving" : "Active here", serving ?? "nothing", serving ? "good" : "warning"],
+    ["Lag", active?.stalled ? "stalled" : active ? seconds(active.lag_seconds) : "–", active?.stalled ? "error" : ""],
+    ["WAL budget", budget(versions.flatMap((version) => version.slot ?? [])), ""],
+    ...(server ? [["Clients on this server", server.connections.toLocaleString(), ""]] : []),
+  ];
+  return tiles.map(([name, value, tone]) => html("div", `card ${tone}`, html("dt", "", name), html("dd", "", value)));
+}
+
+/** @param {Problem} problem @param {string} place */
+function problemCard({ level, message, fix }, place) {
+  const text = html("p", "", html("strong", "", `${level}${place}: `), message);
+  return html("div", `card problem ${level}`, text, ...(fix ? [html("pre", "", fix)] : []));
+}
+
+/** @param {Table} table */
+function tableRow({ schema, name, copying, progress, rows_copied }) {
+  const label = `${schema}.${name}`;
+  const bar = filled(html("progress", ""), { value: copying ? progress : 1, "aria-label": label }, []);
+  const done = copying ? `${Math.floor(progress * 100)}%, ${rows_copied.toLocaleString()} rows` : "copied";
+  return [html("span", "", label), bar, html("span", "quiet", done)];
+}
+
+/** @param {Version} version @param {number} now */
+function versionCard(version, now) {
+  const { slot, retires_at_ms: retires } = version;
+  const badges = [html("span", "badge", version.state)];
+  if (version.target) badges.push(html("span", "badge retired", "target"));
+  if (version.stalled) badges.push(html("span", "badge error", "stalled"));
+  const facts = {
+    Lag: version.state !== "retired" && seconds(version.lag_seconds) + (version.source_connected ? "" : ", not connected"),
+    Slot: slot && version.slot_name,
+    WAL: slot && `${bytes(slot.retained_bytes)} kept (${slot.wal_status}), budget ${budget([slot])}`,
+    Storage: `${bytes(version.storage_bytes)}, ${bytes(version.storage_available_bytes)} free`,
+    Rollback: version.state === "standby" && retires && `for ${seconds(Math.max(0, retires - now) / 1000)} more`,
+  };
+  const rows = Object.entries(facts).flatMap(([name, text]) => (text ? [html("dt", "", name), html("dd", "", text)] : []));
+  return html(
+    "article",
+    `card version ${version.state}`,
+    html("header", "", html("h2", "", version.name), ...badges),
+    html("dl", "facts", ...rows),
+    html("div", "tables", ...version.tables.flatMap(tableRow)),
+  );
+}
+
+/** @param {Report} report */
+function lagPlot({ versions, now_ms: now }) {
+  const [width, height, left, edge] = [Math.max(300, byId("summary").clientWidth - 34), 130, 54, 18];
+  const shown = versions.filter((version) => version.state !== "retired");
+  const series = shown.map(({ name }) =>
+    history.flatMap((at) => at.versions.filter((old) => old.name === name).map((old) => [at.now_ms, old.lag_seconds])),
+  );
+  const top = 2 ** Math.ceil(Math.log2(Math.max(1, ...series.flat().map(([, lag]) => lag))));
+  const span = Math.max(10_000, now - history[0].now_ms);
+  const x = (/** @type {number} */ at) => width - ((now - at) / span) * (width - left);
+  const y = (/** @type {number} */ lag) => height - edge - (lag / top) * (height - edge - 6);
+  const grid = [0, top / 2, top].flatMap((lag) => [
+    svg("line", { x1: left, x2: width, y1: y(lag), y2: y(lag) }),
+    svg("text", { x: left - 6, y: y(lag) + 4, "text-anchor": "end" }, seconds(lag)),
+  ]);
+  const lines = series.map((points, index) =>
+    svg("polyline", { class: shown[index].state, points: points.map(([at, lag]) => `${x(at)},${y(lag)}`).join(" ") }),
+  );
+  const axis = [
+    svg("text", { x: left, y: height - 2 }, `${seconds(span / 1000)} ago`),
+    svg("text", { x: width, y: height - 2, "text-anchor": "end" }, "now"),
+  ];
+  const legend = shown.map(({ name, state }) => html("span", `badge ${state}`, name));
+  const frame = { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Replication lag over time" };
+  return [html("header", "", html("h2", "", "Replication lag"), ...legend), svg("svg", frame, ...grid, ...axis, ...lines)];
+}
+
+/** Leaves unchanged parts alone, so that a fix can be selected and copied.
+ * @param {string} id @param {Element[]} children */
+function replace(id, children) {
+  const now = byId(id).children;
+  if (now.length !== children.length || children.some((child, index) => !child.isEqualNode(now[index]))) {
+    byId(id).replaceChildren(...children);
+  }
+}
+
+/** @param {Report} report */
+function draw(report) {
+  const { now_ms: now, versions } = report;
+  const lags = { ...report, versions: versions.map((version) => ({ ...version, tables: [], problems: [] })) };
+  history = [...history.filter((old) => old.now_ms > now - PLOT_MS && old.now_ms < now), lags];
+  byId("process").textContent = `${report.slotcar_version}, ${report.role}`;
+  replace("summary", summary(report));
+  replace("problems", [
+    ...report.problems.map((problem) => problemCard(problem, "")),
+    ...versions.flatMap(({ name, problems }) => problems.map((problem) => problemCard(problem, ` in ${name}`))),
+  ]);
+  replace("versions", versions.map((version) => versionCard(version, now)));
+  replace("lag", lagPlot(report));
+}
+
+/** @param {boolean} unlocked @param {string} notice */
+function show(unlocked, notice) {
+  byId("unlock").hidden = unlocked;
+  byId("lock").hidden = byId("status").hidden = !unlocked;
+  byId("status").classList.toggle("stale", notice !== "");
+  byId("notice").textContent = notice;
+}
+
+/** @param {string} notice */
+function lock(notice) {
+  sessionStorage.removeItem(TOKEN_KEY);
+  show(false, notice);
+  byId("token").focus();
+}
+
+async function poll() {
+  const token = sessionStorage.getItem(TOKEN_KEY);
+  if (token === null) return;
+  const outdated = () => sessionStorage.getItem(TOKEN_KEY) !== token;
+  try {
+    const headers = { authorization: `Bearer ${token}` };
+    const reply = await fetch("api/slotcar/v1/status", { headers, signal: AbortSignal.timeout(15_000) });
+    const report = reply.ok && (await reply.json()).data;
+    if (outdated()) return;
+    if (reply.status === 401) return lock("That token was refused.");
+    if (!report) throw new Error(`status ${reply.status}`);
+    show(true, "");
+    draw(report);
+  } catch (error) {
+    if (outdated()) return;
+    show(true, `slotcar does not answer (${error}). Trying again.`);
+  }
+  clearTimeout(timer);
+  timer = setTimeout(poll, POLL_MS);
+}
+
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const input = /** @type {HTMLInputElement} */ (byId("token"));
+  // A header cannot carry other characters, and no token has them.
+  sessionStorage.setItem(TOKEN_KEY, input.value.trim().replace(/[^ -~]/g, "?"));
+  input.value = "";
+  poll();
+});
+byId("lock").addEventListener("click", () => lock(""));
+
+if (sessionStorage.getItem(TOKEN_KEY) === null) lock("");
+poll();

@@ -1,0 +1,190 @@
+//! What a process says about itself, and what that means for its health.
+//!
+//! Invariant: probes, metrics, the status page and the commands all judge one `Report`, on the
+//! clock of the process that made it. So they agree, whatever the reader's clock says.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::Position;
+use crate::telemetry::status::{AgentStatus, Level, Problem, VersionState};
+
+/// An agent's loop turns every second. This leaves room for a slow disk, since a restart would
+/// make that worse.
+const LONGEST_SILENCE_MS: u64 = 60_000;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub slotcar_version: String,
+    pub role: Role,
+    pub now_ms: u64,
+    pub versions: Vec<Version>,
+    pub server: Option<ServerReport>,
+    /// What is wrong with no one version, such as a refused config or an agent out of reach.
+    pub problems: Vec<Problem>,
+    /// The sync config has changed, and `run` has not yet acted on that.
+    pub reload_pending: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    #[default]
+    Run,
+    Agent,
+    Serve,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerReport {
+    pub serving: Option<Served>,
+    pub connections: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Served {
+    pub name: String,
+    pub history: String,
+    pub position: Position,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Version {
+    #[serde(flatten)]
+    pub status: AgentStatus,
+    pub lag_seconds: f64,
+    /// Clients depend on this version, and it makes no new checkpoints.
+    pub stalled: bool,
+    /// How much of all tables is copied, from 0 to 1.
+    pub copy_progress: f64,
+}
+
+impl Version {
+    /// `patience` is how long an active version may go without progress.
+    pub fn judge(status: AgentStatus, now_ms: u64, patience: Duration) -> Version {
+        let since = |then_ms: u64| Duration::from_millis(now_ms.saturating_sub(then_ms));
+        let lag = if status.state == VersionState::Retired { Duration::ZERO } else { since(status.heartbeat_at_ms) };
+        // A version that works through a backlog lags, but keeps making checkpoints.
+        let silent = lag > patience && since(status.checkpoint_at_ms.unwrap_or(0)) > patience;
+        let blocked = status.problems.iter().any(|problem| problem.level == Level::Error);
+        let (done, all) = status.tables.iter().fold((0.0, 0.0), |(done, all), table| {
+            let weight = table.rows_estimated.max(table.rows_copied).max(1) as f64;
+            (done + weight * if table.copying { table.progress } else { 1.0 }, all + weight)
+        });
+        Version {
+            lag_seconds: lag.as_secs_f64(),
+            stalled: status.state == VersionState::Active && (blocked || silent),
+            copy_progress: if all > 0.0 { done / all } else { f64::from(u8::from(status.snapshot_done)) },
+            status,
+        }
+    }
+
+    /// Whether it has a checkpoint and a slot, and so could take clients at once.
+    pub fn can_serve(&self) -> bool {
+        matches!(self.status.state, VersionState::Ready | VersionState::Active | VersionState::Standby)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    /// Every loop turns. Postgres has no part in this, since a restart would not mend it.
+    pub live: bool,
+    /// A server has a version to serve. An agent is ready once it listens, or a rollout would wait
+    /// for its snapshot.
+    pub ready: bool,
+    pub stalled: bool,
+    pub touched_at_ms: u64,
+}
+
+impl Report {
+    pub fn health(&self) -> Health {
+        let running = self.statuses().filter(|agent| agent.state != VersionState::Retired && agent.touched_at_ms > 0);
+        let touched_at_ms = running.map(|agent| agent.touched_at_ms).min().unwrap_or(self.now_ms);
+        let serving = self.server.as_ref().map(|server| server.serving.as_ref());
+        // While its version is being rebuilt, `run` serves a history that no agent extends.
+        let abandoned = self.role == Role::Run
+            && serving.flatten().is_some()
+            && !self.statuses().any(|agent| matches!(agent.state, VersionState::Active | VersionState::Standby));
+        Health {
+            live: self.now_ms.saturating_sub(touched_at_ms) < LONGEST_SILENCE_MS,
+            ready: serving.is_none_or(|serving| serving.is_some()),
+            stalled: abandoned || self.versions.iter().any(|version| version.stalled),
+            touched_at_ms,
+        }
+    }
+
+    pub fn statuses(&self) -> impl Iterator<Item = &AgentStatus> {
+        self.versions.iter().map(|version| &version.status)
+    }
+
+    /// During a switch two versions may say that they are active. The later activation wins.
+    pub fn active(&self) -> Option<&AgentStatus> {
+        self.statuses().filter(|agent| agent.state == VersionState::Active).max_by_key(|agent| agent.activation)
+    }
+
+    /// The version that should serve and does not yet.
+    pub fn deploying(&self) -> Option<&AgentStatus> {
+        self.statuses().filter(|agent| agent.target && agent.state != VersionState::Active).last()
+    }
+}
+
+/// The name by which serde knows a variant, which is also its name in labels and on screen.
+pub fn label(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| name.as_str().map(str::to_owned)).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::telemetry::status::TableStatus;
+
+    const NOW: u64 = 1_000_000;
+
+    fn agent(state: VersionState) -> AgentStatus {
+        AgentStatus { state, touched_at_ms: NOW, heartbeat_at_ms: NOW, ..AgentStatus::default() }
+    }
+
+    fn health(status: AgentStatus) -> Health {
+        let versions = vec![Version::judge(status, NOW, Duration::from_secs(30))];
+        Report { role: Role::Agent, now_ms: NOW, versions, ..Report::default() }.health()
+    }
+
+    #[test]
+    fn a_silent_source_stalls_the_active_version_and_leaves_it_live() {
+        let silent = |state| AgentStatus { heartbeat_at_ms: NOW - 31_000, ..agent(state) };
+        let stalled = Health { live: true, ready: true, stalled: true, touched_at_ms: NOW };
+        assert_eq!(health(silent(VersionState::Active)), stalled);
+        assert!(!health(silent(VersionState::Snapshotting)).stalled);
+        assert!(!health(AgentStatus { checkpoint_at_ms: Some(NOW), ..silent(VersionState::Active) }).stalled);
+    }
+
+    #[test]
+    fn an_error_stalls_and_a_warning_does_not() {
+        let with = |problem| health(AgentStatus { problems: vec![problem], ..agent(VersionState::Active) });
+        assert!(with(Problem::error("", "")).stalled);
+        assert!(!with(Problem::warning("", "")).stalled);
+    }
+
+    #[test]
+    fn only_a_stuck_loop_fails_liveness() {
+        let stuck = |state| AgentStatus { touched_at_ms: NOW - LONGEST_SILENCE_MS, ..agent(state) };
+        assert!(!health(stuck(VersionState::Snapshotting)).live);
+        assert!(health(stuck(VersionState::Retired)).live);
+    }
+
+    #[test]
+    fn progress_weighs_tables_by_their_rows() {
+        let table = |copying, progress, rows_estimated| TableStatus {
+            copying,
+            progress,
+            rows_estimated,
+            ..TableStatus::default()
+        };
+        let status = AgentStatus { tables: vec![table(false, 0.0, 100), table(true, 0.5, 300)], ..Default::default() };
+        assert_eq!(Version::judge(status, NOW, Duration::ZERO).copy_progress, 0.625);
+    }
+}

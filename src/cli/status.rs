@@ -1,0 +1,142 @@
+//! `slotcar status`.
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanCount, HumanDuration};
+
+use super::progress::{printable, table_name};
+use super::runtime;
+use super::target::Target;
+use crate::admin::{Report, Version, label};
+use crate::telemetry::status::{Problem, SlotStatus, VersionState};
+
+/// Show each version's state, copy progress, lag and WAL budget, and what is wrong
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON; with --watch, one line each time
+    #[arg(long)]
+    json: bool,
+    /// Show it again every second
+    #[arg(short, long)]
+    watch: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    const HOME_AND_CLEAR: &str = "\x1b[H\x1b[J";
+    let fleet = args.target.fleet(args.target.load(true)?.as_deref())?;
+    let runtime = runtime()?;
+    let mut out = std::io::stdout();
+    loop {
+        let mut survey = runtime.block_on(fleet.survey());
+        // A watch sits through a restart.
+        if survey.reports.is_empty() && (!args.watch || survey.failures.iter().any(|failure| !failure.may_pass())) {
+            return Err(survey.failures.remove(0).into());
+        }
+        let report = survey.merged();
+        let screen = match (args.json, args.watch) {
+            (true, true) => serde_json::to_string(&report)?,
+            (true, false) => serde_json::to_string_pretty(&report)?,
+            (false, true) if out.is_terminal() => format!("{HOME_AND_CLEAR}{}", render(&report)),
+            (false, true) => render(&report) + "\n",
+            (false, false) => render(&report),
+        };
+        writeln!(out, "{screen}")?;
+        if !args.watch {
+            return Ok(ExitCode::SUCCESS);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+fn render(report: &Report) -> String {
+    let server = report.server.iter().map(|server| match &server.serving {
+        Some(serving) => format!("serving {} to {} client(s)", serving.name, HumanCount(server.connections as u64)),
+        None => "serving nothing yet".to_owned(),
+    });
+    let versions = report.versions.iter().map(|version| render_version(version, report.now_ms));
+    let blocks: Vec<_> = server.chain(versions).chain(report.problems.iter().map(render_problem)).collect();
+    printable(&blocks.join("\n\n"))
+}
+
+fn render_version(version: &Version, now_ms: u64) -> String {
+    let agent = &version.status;
+    let mut state = label(agent.state);
+    if agent.target && agent.state != VersionState::Active {
+        state += ", target";
+    }
+    if version.stalled {
+        state += ", STALLED";
+    }
+    if let Some(at_ms) = agent.retires_at_ms.filter(|_| agent.state == VersionState::Standby) {
+        state += &format!(", retires in {}", HumanDuration(Duration::from_millis(at_ms.saturating_sub(now_ms))));
+    }
+    let mut lines = vec![format!("{}  {state}", agent.name)];
+    if agent.state != VersionState::Retired {
+        let link = if agent.source_connected { "" } else { ", not connected to Postgres" };
+        lines.push(format!("lag      {:.1} s{link}", version.lag_seconds));
+        lines.extend(agent.slot.iter().map(|slot| format!("slot     {}\nWAL      {}", agent.slot_name, wal(slot))));
+        let (used, free) = (HumanBytes(agent.storage_bytes), HumanBytes(agent.storage_available_bytes));
+        lines.push(format!("storage  {used}, {free} free"));
+        let copied = agent.tables.iter().filter(|table| !table.copying).count();
+        lines.push(format!("tables   {copied} of {} copied", agent.tables.len()));
+    }
+    for table in agent.tables.iter().filter(|table| table.copying) {
+        let (bar, percent) = ("=".repeat((table.progress.min(1.0) * 20.0) as usize), (table.progress * 100.0).floor());
+        let (name, rows) = (table_name(table), HumanCount(table.rows_copied));
+        lines.push(format!("         [{bar:20}] {percent:>3}%  {name}, {rows} rows"));
+    }
+    lines.extend(agent.problems.iter().map(render_problem));
+    lines.join("\n").replace('\n', "\n  ")
+}
+
+fn wal(slot: &SlotStatus) -> String {
+    let budget = slot.safe_wal_bytes.map(|bytes| HumanBytes(bytes.max(0) as u64).to_string());
+    let budget = budget.unwrap_or_else(|| if slot.wal_status == "lost" { "spent" } else { "unlimited" }.to_owned());
+    format!("{} kept ({}), budget {budget}", HumanBytes(slot.retained_bytes), slot.wal_status)
+}
+
+pub fn render_problem(problem: &Problem) -> String {
+    let fix = problem.fix.iter().map(|fix| format!("\n  fix: {}", fix.replace('\n', "\n       ")));
+    printable(&format!("{}: {}{}", label(problem.level), problem.message, fix.collect::<String>()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::telemetry::status::{AgentStatus, TableStatus};
+
+    #[test]
+    fn a_copy_shows_its_bars_and_a_problem_its_fix() {
+        let (schema, name) = ("public".into(), "to\x1b[2Jdos".into());
+        let table = TableStatus { schema, name, copying: true, progress: 0.5, rows_copied: 5000, ..Default::default() };
+        let slot = SlotStatus { wal_status: "reserved".into(), safe_wal_bytes: Some(1 << 30), ..Default::default() };
+        let status = AgentStatus {
+            name: "v2".into(),
+            slot_name: "slotcar_x".into(),
+            state: VersionState::Snapshotting,
+            target: true,
+            source_connected: true,
+            slot: Some(slot),
+            tables: vec![table, TableStatus::default()],
+            problems: vec![Problem::warning("notes is not published", "ALTER PUBLICATION p ADD TABLE notes;")],
+            ..Default::default()
+        };
+        let report = Report { versions: vec![Version::judge(status, 1500, Duration::MAX)], ..Default::default() };
+        assert_eq!(
+            render(&report),
+            "v2  snapshotting, target
+  lag      1.5 s
+  slot     slotcar_x
+  WAL      0 B kept (reserved), budget 1.00 GiB
+  storage  0 B, 0 B free
+  tables   1 of 2 copied
+           [==========          ]  50%  public.to\u{fffd}[2Jdos, 5,000 rows
+  warning: notes is not published
+    fix: ALTER PUBLICATION p ADD TABLE notes;"
+        );
+    }
+}
