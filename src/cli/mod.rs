@@ -7,6 +7,7 @@ mod common;
 mod health;
 mod progress;
 mod status;
+mod sync;
 mod target;
 mod token;
 mod doctor;
@@ -55,7 +56,7 @@ enum Command {
 
     Token(token::Args),
 
-    // Sync(sync::Args),
+    Sync(sync::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -84,7 +85,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         Command::Token(args) => token::run(args),
 
-        // Command::Sync(args) => sync::run(args),
+        Command::Sync(args) => sync::run(args),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The flags by which a command finds running slotcar processes.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -35,14 +36,17 @@ impl Target {
             _ => self.urls.clone(),
         };
         let token = self.token.as_deref().map(Secret::new).or_else(|| config?.api_tokens.first().cloned());
-        let tls = config.map(|config| &config.tls);
-        // With no CA named, a process's own certificate may well be self-signed.
-        let ca = tls.and_then(|tls| tls.ca.as_ref().or(tls.certificate.as_ref().filter(|_| self.urls.is_empty())));
-        Ok(Fleet::new(urls, token, ca.map(AsRef::as_ref))?)
+        Ok(Fleet::new(urls, token, config.and_then(|config| trusted(config, self.urls.is_empty())))?)
     }
 }
 
-fn own_url(config: &Config) -> anyhow::Result<Url> {
+/// The certificates to trust in place of the system's.
+pub fn trusted(config: &Config, at_own_url: bool) -> Option<&Path> {
+    // With no CA named, a process's own certificate may well be self-signed.
+    config.tls.ca.as_deref().or(config.tls.certificate.as_deref().filter(|_| at_own_url))
+}
+
+pub fn own_url(config: &Config) -> anyhow::Result<Url> {
     let host = match config.host.parse() {
         Ok(IpAddr::V4(address)) if address.is_unspecified() => "127.0.0.1".to_owned(),
         Ok(IpAddr::V6(address)) if address.is_unspecified() => "[::1]".to_owned(),
@@ -53,7 +57,7 @@ fn own_url(config: &Config) -> anyhow::Result<Url> {
     format!("{scheme}://{host}:{}", config.port).parse().context("slotcar.host makes no URL; give one with --url")
 }
 
-fn http_url(text: &str) -> Result<Url, &'static str> {
+pub fn http_url(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     url.ok_or("expected a URL such as http://127.0.0.1:8080")
 }

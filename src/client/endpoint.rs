@@ -2,6 +2,8 @@
 //!
 //! Invariant: a token is kept until the server refuses it or says that it is about to expire.
 
+use std::time::Duration;
+
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue, USER_AGENT};
@@ -12,8 +14,10 @@ use url::Url;
 use super::Error;
 use super::error::Cause;
 use super::lines::{Lines, SILENCE_LIMIT, silence};
+use crate::dial::Dialer;
 use crate::protocol::{Encoding, ErrorBody, STREAM_PATH, StreamRequest};
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How much of a refusal's body is read.
 const MAX_REFUSAL: usize = 16 << 10;
 
@@ -38,14 +42,9 @@ impl Endpoint {
         let url = parsed
             .filter(|url| matches!(url.scheme(), "http" | "https") && url.path().ends_with(STREAM_PATH))
             .ok_or_else(|| Error::Usage(format!("{url:?} is not a base URL such as https://sync.example.com")))?;
-        let mut http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none());
-        if url.scheme() == "http" {
-            // Plain HTTP must also work on a system that has no CA certificates.
-            http = http.tls_certs_only([]);
-        }
         Ok(Self {
+            http: Dialer::default().client(&url, None, CONNECT_TIMEOUT)?,
             url,
-            http: http.build()?,
             prefers: [Encoding::Json, Encoding::Bson],
             fetch_token: Box::new(move || fetch_token().map_err(Into::into).boxed()),
             authorization: None,

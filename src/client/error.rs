@@ -53,9 +53,8 @@ pub enum Error {
 }
 
 impl From<reqwest::Error> for Error {
-    /// The outermost message of an HTTP error says little, so this keeps the causes.
     fn from(error: reqwest::Error) -> Self {
-        let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        Self::Connection(chain.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        let place = error.url().map(|url| format!(" ({})", url.origin().ascii_serialization()));
+        Self::Connection(crate::dial::cause(&error) + &place.unwrap_or_default())
     }
 }

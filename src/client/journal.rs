@@ -4,7 +4,7 @@
 //! therefore lose only the latest downloads, which are then made again. Each record is a line with
 //! its CRC, then JSON.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Error;
+use crate::log::{FolderLock, LogError, lock_folder};
 
 const FORMAT: &str = "slotcar client journal 1\n";
 
@@ -24,7 +25,7 @@ pub struct Journal {
     file: Option<File>,
     snapshot_bytes: u64,
     record_bytes: u64,
-    _lock: File,
+    _lock: FolderLock,
 }
 
 impl Journal {
@@ -119,14 +120,14 @@ impl Journal {
     }
 }
 
-fn lock(folder: &Path) -> io::Result<File> {
-    fs::create_dir_all(folder)?;
-    let lock = File::create(folder.join("lock"))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => Err(io::Error::other("another client has it open; clone that one instead")),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
+fn lock(folder: &Path) -> io::Result<FolderLock> {
+    lock_folder(folder).map_err(|error| match error {
+        LogError::Io { error, .. } if error.kind() == io::ErrorKind::ResourceBusy => {
+            io::Error::new(error.kind(), "another client has it open; clone that one instead")
+        }
+        LogError::Io { error, .. } => error,
+        other => io::Error::other(other),
+    })
 }
 
 fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {

@@ -4,4 +4,6 @@
 
 pub mod support;
 
+mod client;
 mod harness;
+mod redeploy;

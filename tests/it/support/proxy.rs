@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::port::Port;
-use super::wait::block_on;
+use super::wait::{block_on, eventually};
 
 #[derive(Clone, Copy, Default)]
 struct Link {
@@ -22,6 +22,10 @@ struct Link {
     accepted: u64,
     closed_through: u64,
     lost_through: u64,
+    /// Connections that send this text are held, once it has been sent `trap_skips` times.
+    trap: Option<&'static str>,
+    trap_skips: u32,
+    trapped: bool,
 }
 
 pub struct Proxy {
@@ -66,8 +70,19 @@ impl Proxy {
         self.link.send_modify(|link| link.lost_through = link.accepted);
     }
 
+    /// Lets `text` pass `skips` times, then holds each connection that sends it until [`Self::heal`].
+    /// Other connections go on, so `hold_at("COPY ", 2)` stops an agent in the middle of its copy.
+    pub fn hold_at(&self, text: &'static str, skips: u32) {
+        self.link.send_modify(|link| (link.trap, link.trap_skips, link.trapped) = (Some(text), skips, false));
+    }
+
+    #[track_caller]
+    pub fn wait_until_holding(&self) {
+        eventually("the proxy to hold a connection", || self.link.borrow().trapped);
+    }
+
     pub fn heal(&self) {
-        self.link.send_modify(|link| (link.refusing, link.stalled) = (false, false));
+        self.link.send_modify(|link| (link.refusing, link.stalled, link.trap) = (false, false, None));
     }
 
     /// Closes every connection, and sends new ones to another port.
@@ -96,7 +111,7 @@ async fn accept(listener: TcpListener, link: watch::Sender<Link>, bytes: Arc<Ato
         link.send_modify(|link| link.accepted += 1);
         let now = *link.borrow();
         if !now.refusing {
-            let relay = Relay { number: now.accepted, link: link.subscribe(), bytes: bytes.clone() };
+            let relay = Relay { number: now.accepted, link: link.clone(), bytes: bytes.clone() };
             tokio::spawn(relay.run(near, now.target));
         }
     }
@@ -104,7 +119,7 @@ async fn accept(listener: TcpListener, link: watch::Sender<Link>, bytes: Arc<Ato
 
 struct Relay {
     number: u64,
-    link: watch::Receiver<Link>,
+    link: watch::Sender<Link>,
     bytes: Arc<AtomicU64>,
 }
 
@@ -129,6 +144,9 @@ impl Relay {
             match read? {
                 0 => return to.shutdown().await,
                 size => {
+                    if self.is_trapped(&buffer[..size]) {
+                        self.until(|link| link.trap.is_none()).await;
+                    }
                     to.write_all(&buffer[..size]).await?;
                     self.bytes.fetch_add(size as u64, Ordering::Relaxed);
                 }
@@ -136,7 +154,18 @@ impl Relay {
         }
     }
 
+    fn is_trapped(&self, bytes: &[u8]) -> bool {
+        self.link.send_if_modified(|link| {
+            if link.trap.is_none_or(|text| memchr::memmem::find(bytes, text.as_bytes()).is_none()) {
+                return false;
+            }
+            link.trapped = link.trap_skips == 0;
+            link.trap_skips = link.trap_skips.saturating_sub(1);
+            link.trapped
+        })
+    }
+
     async fn until(&self, condition: impl FnMut(&Link) -> bool) {
-        self.link.clone().wait_for(condition).await.ok();
+        self.link.subscribe().wait_for(condition).await.ok();
     }
 }

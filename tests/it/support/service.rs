@@ -16,7 +16,7 @@ use super::port::Port;
 use super::postgres::Postgres;
 use super::process::{Finished, Process, Signal, read_log, show_log_on_panic};
 use super::token::{ADMIN_TOKEN, AUDIENCE, jwk, token};
-use super::wait::eventually;
+use super::wait::{eventually, eventually_eq};
 
 /// The binary, with none of the caller's settings for it. Finish it with [`Finished::run`].
 pub fn command() -> Command {
@@ -144,6 +144,20 @@ impl Service {
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         eventually(&format!("{text:?} in the log"), || self.log().contains(text));
+    }
+
+    /// Waits until a version in this process is in a state such as `ready`, `active` or `standby`.
+    #[track_caller]
+    pub fn wait_for_state(&self, version: &str, state: &str) {
+        eventually_eq(&format!("the state of {version}"), Some(state.to_owned()), || self.state(version));
+    }
+
+    /// `None` if the process has no such version, or does not answer.
+    pub fn state(&self, version: &str) -> Option<String> {
+        let scrape = Http::get(&self.metrics_url()).try_send().ok()?.text;
+        let mut states = scrape.lines().filter(|line| line.starts_with("slotcar_rules_state{") && line.ends_with(" 1"));
+        let line = states.find(|line| line.contains(&format!("rules_version=\"{version}\"")))?;
+        Some(line.split_once("state=\"")?.1.split_once('"')?.0.to_owned())
     }
 
     #[track_caller]

@@ -1,0 +1,198 @@
+//! `slotcar sync`: what a user gets, and through which streams.
+//!
+//! Invariant: it is an ordinary client, so it prints only whole, verified checkpoints.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use url::Url;
+
+use super::progress::printable;
+use super::target::{http_url, own_url, trusted};
+use super::token::claim;
+use super::{ConfigArg, runtime, stop_on_signals};
+use crate::client::{Checkpoint, Client, Endpoint, Error, Status, StreamId, SyncOptions};
+use crate::dial::Dialer;
+use crate::protocol::JsonObject;
+use crate::server::auth::{Mint, mint};
+use crate::telemetry::{self, terminal};
+
+const TOKEN_LIFETIME: Duration = Duration::from_secs(15 * 60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Sync as a user, and print each row with the streams that it comes through
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Whom to sync as; the token is signed with a shared key from the config
+    #[arg(long, required_unless_present = "token")]
+    user: Option<String>,
+    /// A further claim for that token; the value is JSON, or else a string; may be repeated
+    #[arg(long = "claim", value_name = "NAME=VALUE", value_parser = claim, requires = "user")]
+    claims: Vec<(String, Value)>,
+    /// A JWT to use in place of --user; with --url, no config is needed
+    #[arg(long, value_name = "JWT", env = "SLOTCAR_SYNC_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// The server [default: the one that the config describes]
+    #[arg(long, value_parser = http_url)]
+    url: Option<Url>,
+    /// Subscribe to a stream, as NAME or NAME='{"key": "value"}'; may be repeated
+    #[arg(long = "stream", value_name = "NAME=PARAMS", value_parser = stream)]
+    streams: Vec<(String, JsonObject)>,
+    /// Leave out the streams that have auto_subscribe
+    #[arg(long)]
+    no_defaults: bool,
+    /// Connection parameters, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    parameters: Option<JsonObject>,
+    /// Stay connected, and print each change: + for a new row, ~ for a changed one, - for one that is gone
+    #[arg(short, long)]
+    follow: bool,
+    /// Print only how many rows each stream brings
+    #[arg(long, conflicts_with_all = ["follow", "json"])]
+    summary: bool,
+    /// Print one JSON object per row or change
+    #[arg(long)]
+    json: bool,
+}
+
+fn object(text: &str) -> Result<JsonObject, String> {
+    serde_json::from_str(text).map_err(|error| format!(r#"expected a JSON object such as '{{"id": 1}}' ({error})"#))
+}
+
+fn stream(text: &str) -> Result<(String, JsonObject), String> {
+    let (name, parameters) = text.split_once('=').unwrap_or((text, "{}"));
+    Ok((name.to_owned(), object(parameters)?))
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let endpoint = endpoint(&args)?;
+    let client = Client::in_memory();
+    let streams = args.streams.iter().map(|(name, parameters)| client.stream(name, parameters.clone().into()));
+    let subscriptions = streams.map(|stream| stream.subscribe()).collect::<Result<Vec<_>, _>>()?;
+    let outcome = runtime()?.block_on(sync(&args, &client, endpoint));
+    subscriptions.into_iter().for_each(|subscription| subscription.unsubscribe());
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn endpoint(args: &Args) -> anyhow::Result<Endpoint> {
+    let needs_config = args.user.is_some() || args.url.is_none() || args.config.is_given();
+    let config = if needs_config { args.config.load()? } else { Arc::default() };
+    // Without a config, this is what shows why a connection was lost.
+    telemetry::init(&config.logging);
+    let url = args.url.clone().map_or_else(|| own_url(&config), Ok)?;
+    let endpoint = match &args.user {
+        Some(user) => {
+            let claims = args.claims.iter().cloned().collect();
+            let (config, wanted) = (config.clone(), Mint { user: user.clone(), lifetime: TOKEN_LIFETIME, claims });
+            Endpoint::new(url.as_str(), move || std::future::ready(mint(&config.client_auth, &wanted)))?
+        }
+        None => Endpoint::with_token(url.as_str(), args.token.clone().unwrap_or_default())?,
+    };
+    let Some(path) = trusted(&config, args.url.is_none()) else { return Ok(endpoint) };
+    let dialer = std::fs::read_to_string(path).ok().and_then(|pem| Dialer::trusting(&pem));
+    let dialer = dialer.with_context(|| format!("cannot read PEM certificates from {}", path.display()))?;
+    Ok(endpoint.http_client(dialer.client(&url, None, CONNECT_TIMEOUT)?))
+}
+
+async fn sync(args: &Args, client: &Client, endpoint: Endpoint) -> anyhow::Result<()> {
+    let stop = stop_on_signals();
+    let options = SyncOptions {
+        parameters: args.parameters.clone().unwrap_or_default(),
+        include_defaults: !args.no_defaults,
+        max_retry_delay: Duration::from_secs(5),
+        ..SyncOptions::default()
+    };
+    let (mut printed, mut first) = (Ok(()), true);
+    let syncing = client.sync(endpoint, options, stop.clone(), |checkpoint| {
+        printed = terminal().suspend(|| print(args, client, checkpoint, std::mem::take(&mut first)));
+        if printed.is_err() || !args.follow {
+            stop.cancel();
+        }
+    });
+    let mut bars = BTreeMap::new();
+    // Until the first checkpoint, a failure is more likely a mistake than an outage.
+    let failing = client.wait_for(|status| {
+        draw(&mut bars, status);
+        status.error.is_some() && !status.has_synced()
+    });
+    tokio::select! {
+        synced = syncing => synced?,
+        Status { error: Some(error), .. } = failing => match *error {
+            Error::Connection(_) => bail!("{error}; check that slotcar is running there, or pass --url"),
+            _ => bail!("{error}"),
+        },
+    }
+    if first {
+        bail!("stopped before the first checkpoint");
+    }
+    printed
+}
+
+fn print(args: &Args, client: &Client, checkpoint: &Checkpoint, first: bool) -> anyhow::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let streams = client.status().streams;
+    let mut counts: BTreeMap<StreamId, usize> = streams.iter().map(|stream| (stream.id.clone(), 0)).collect();
+    let mut rows = Vec::new();
+    for change in &checkpoint.changes {
+        let via = client.streams_of(&change.table, &change.id);
+        via.iter().for_each(|stream| *counts.entry(stream.clone()).or_default() += 1);
+        rows.push((change, via));
+    }
+    if first && !args.json {
+        for (stream, count) in counts {
+            writeln!(out, "{stream}: {count} {}", if count == 1 { "row" } else { "rows" })?;
+        }
+    }
+    for (change, via) in rows.into_iter().filter(|_| !args.summary) {
+        let (table, id) = (&change.table, &change.id);
+        if args.json {
+            // The row is passed on as it came, so that large numbers keep their digits.
+            let row: &RawValue =
+                serde_json::from_str(change.new.as_deref().unwrap_or("null")).context("a row is not JSON")?;
+            let via = Value::from_iter(
+                via.iter().map(|stream| json!({"name": stream.name(), "parameters": stream.parameters()})),
+            );
+            let (at, table, id) = (checkpoint.last_op_id, json!(table), json!(id));
+            writeln!(out, r#"{{"checkpoint":"{at}","table":{table},"id":{id},"row":{row},"streams":{via}}}"#)?;
+            continue;
+        }
+        let name = printable(&format!("{table}/{id}"));
+        let via = via.iter().map(StreamId::to_string).collect::<Vec<_>>().join(", ");
+        match (&change.old, &change.new) {
+            (_, None) => writeln!(out, "- {}", name)?,
+            (None, Some(row)) => writeln!(out, "+ {} {row} via {via}", name)?,
+            (Some(_), Some(row)) => writeln!(out, "~ {} {row} via {via}", name)?,
+        }
+    }
+    out.flush()?;
+    let errors: Vec<_> = streams.iter().filter_map(|stream| Some(stream.error()?.to_string())).collect();
+    if first && !errors.is_empty() {
+        bail!("{}", errors.join("\n"));
+    }
+    Ok(())
+}
+
+/// A bar for each stream that is downloading. They show only on a terminal.
+fn draw(bars: &mut BTreeMap<StreamId, ProgressBar>, status: &Status) {
+    let downloads = status.streams.iter().filter_map(|stream| Some((&stream.id, stream.progress?)));
+    let downloads: BTreeMap<_, _> = downloads.filter(|(_, progress)| progress.total > 0).collect();
+    bars.retain(|id, _| downloads.contains_key(id));
+    for (id, progress) in downloads {
+        let bar = bars.entry(id.clone()).or_insert_with(|| {
+            let style = ProgressStyle::with_template("{prefix:36!} [{bar:20.cyan}] {human_pos} of {human_len} ops");
+            let bar = terminal().add(ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
+            bar.with_style(style.expect("the template is valid").progress_chars("=> ")).with_prefix(id.to_string())
+        });
+        bar.set_length(progress.total);
+        bar.set_position(progress.downloaded);
+    }
+}
