@@ -5,7 +5,11 @@ POSTGRES := postgres$(if $(PG),=$(PG))
 
 NODE_MODULES := tests/sdk/node_modules/.package-lock.json
 
-.PHONY: test test-sdk lint lint-rust lint-shell lint-js
+.PHONY: demo test test-sdk lint lint-rust lint-shell lint-js
+
+demo:
+	scripts/with rust -- cargo build --locked
+	scripts/with $(POSTGRES) -- scripts/demo "$${CARGO_TARGET_DIR:-target}/debug/slotcar"
 
 test:
 	scripts/with rust $(POSTGRES) -- cargo test --locked --no-fail-fast -- $(ONLY)
