@@ -13,6 +13,7 @@ mod token;
 mod doctor;
 mod run;
 mod slots;
+mod tail;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -52,7 +53,7 @@ enum Command {
 
     // Verify(verify::Args),
 
-    // Tail(tail::Args),
+    Tail(tail::Args),
 
     Token(token::Args),
 
@@ -81,7 +82,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Verify(args) => verify::run(args),
 
-        // Command::Tail(args) => tail::run(args),
+        Command::Tail(args) => tail::run(args),
 
         Command::Token(args) => token::run(args),
 

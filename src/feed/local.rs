@@ -17,7 +17,7 @@ use crate::log::Log;
 pub(super) const MAX_MARKER_CLIENTS: usize = 500;
 const MAX_WAITING: usize = 20_000;
 /// How long one desk may take before the next is tried.
-pub(super) const DESK_PATIENCE: Duration = Duration::from_secs(10);
+const DESK_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct Local(Arc<Inner>);
@@ -37,7 +37,8 @@ struct Desk {
 }
 
 struct Request {
-    client: Option<ClientHash>,
+    /// They go into one marker, so that each is woken at the position that it is told.
+    clients: Vec<ClientHash>,
     reply: oneshot::Sender<Result<Position, String>>,
 }
 
@@ -69,16 +70,16 @@ impl Local {
         let mut desks = self.0.desks.lock();
         desks.retain(|desk| !desk.requests.is_closed());
         desks.push(Desk { requests, failed: false });
-        MarkerDesk(queue)
+        MarkerDesk { queue, held: None }
     }
 
-    async fn ask(&self, client: Option<ClientHash>) -> Result<Position, FeedError> {
+    pub(super) async fn ask(&self, clients: &[ClientHash]) -> Result<Position, FeedError> {
         let mut desks = self.0.desks.lock().clone();
         desks.sort_by_key(|desk| desk.failed);
         let mut failure = FeedError::NoAgent;
         for desk in desks {
             let (reply, answer) = oneshot::channel();
-            let answer = match desk.requests.try_send(Request { client, reply }) {
+            let answer = match desk.requests.try_send(Request { clients: clients.to_vec(), reply }) {
                 Err(mpsc::error::TrySendError::Closed(_)) => continue,
                 Err(mpsc::error::TrySendError::Full(_)) => Err(FeedError::Busy),
                 Ok(()) => match tokio::time::timeout(DESK_PATIENCE, answer).await {
@@ -109,7 +110,7 @@ impl Feed for Local {
     }
 
     fn marker(&self, client: Option<ClientHash>) -> BoxFuture<'_, Result<Position, FeedError>> {
-        Box::pin(self.ask(client))
+        Box::pin(async move { self.ask(client.as_slice()).await })
     }
 }
 
@@ -117,6 +118,12 @@ impl Feed for Local {
 pub struct Offer {
     local: Local,
     log: Arc<Log>,
+}
+
+impl Offer {
+    pub fn log(&self) -> &Arc<Log> {
+        &self.log
+    }
 }
 
 impl Drop for Offer {
@@ -130,20 +137,35 @@ impl Drop for Offer {
 }
 
 /// Where requests for markers queue up. When it is dropped, they go to the next desk.
-pub struct MarkerDesk(mpsc::Receiver<Request>);
+pub struct MarkerDesk {
+    queue: mpsc::Receiver<Request>,
+    /// It did not fit into the last batch.
+    held: Option<Request>,
+}
 
 impl MarkerDesk {
     /// All who are waiting, up to what one marker holds. Cancel safe.
     pub async fn next(&mut self) -> MarkerBatch {
-        let mut requests = Vec::new();
-        while requests.is_empty() {
-            if self.0.recv_many(&mut requests, MAX_MARKER_CLIENTS).await == 0 {
-                // The feed is gone, so nobody can ask any more.
-                std::future::pending::<()>().await;
+        let (mut clients, mut requests) = (Vec::new(), Vec::new());
+        loop {
+            let request = match self.held.take().or_else(|| self.queue.try_recv().ok()) {
+                Some(request) => request,
+                None if !requests.is_empty() => break,
+                None => match self.queue.recv().await {
+                    Some(request) => request,
+                    // The feed is gone, so nobody can ask any more.
+                    None => std::future::pending().await,
+                },
+            };
+            if !requests.is_empty() && clients.len() + request.clients.len() > MAX_MARKER_CLIENTS {
+                self.held = Some(request);
+                break;
             }
-            requests.retain(|request| !request.reply.is_closed());
+            if !request.reply.is_closed() {
+                clients.extend_from_slice(&request.clients);
+                requests.push(request);
+            }
         }
-        let mut clients: Vec<ClientHash> = requests.iter().filter_map(|request| request.client).collect();
         clients.sort_unstable();
         clients.dedup();
         MarkerBatch { clients, requests }

@@ -1,17 +1,27 @@
-//! All that a server needs of the agents, in process ([`Local`]) or over HTTP.
+//! All that a server needs of the agents, in process ([`Local`]) or over HTTP ([`endpoint`] and [`Remote`]).
 //!
 //! Invariant: a server reads only logs on its own disk. A feed keeps those up to date and passes on
 //! two questions, so that losing every agent stops new data and nothing else.
 
+mod agents;
+mod endpoint;
+mod follow;
 mod local;
+mod remote;
+mod retention;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use self::endpoint::endpoint;
 pub use self::local::{Local, MarkerBatch, MarkerDesk, Offer};
+pub use self::remote::Remote;
 use crate::ids::{ClientHash, HistoryId, Position, SourceTag};
 use crate::log::{Log, LogError};
 
@@ -58,4 +68,24 @@ pub enum FeedError {
     Setup(String),
     #[error(transparent)]
     Log(#[from] LogError),
+}
+
+/// How long each side waits for the other.
+#[derive(Clone, Copy, Debug)]
+struct Timing {
+    /// How often each side says something: the agent on each tail, the server by asking for positions.
+    keepalive: Duration,
+    /// A server gives up a tail that has been silent for this long. An agent waits three times as long.
+    silence: Duration,
+    /// For an answer to a short request.
+    request: Duration,
+    /// The unit of the grace periods in `retention`.
+    grace: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let secs = Duration::from_secs;
+        Self { keepalive: secs(1), silence: secs(10), request: secs(3), grace: secs(10) }
+    }
 }

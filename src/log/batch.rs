@@ -19,6 +19,8 @@ use crate::ids::{ClientHash, OpId, Position, RowKey};
 /// Buffers that one huge batch has grown past this are not kept.
 const KEEP_BYTES: usize = 8 << 20;
 const KEEP_BUCKETS: usize = 4096;
+/// A reader finds its place within a group by scanning it.
+const GROUP_OPS: usize = 512;
 
 #[derive(Clone, Copy, Debug)]
 pub struct NewOp<'a> {
@@ -143,7 +145,9 @@ impl Batch {
         order.sort_unstable();
         let beyond = |n: usize| self.ops[n].id > horizon;
         let mut kills = Vec::new();
-        for group in order.chunk_by(|a, b| a.0 == b.0 && beyond(a.1) == beyond(b.1)) {
+        for group in
+            order.chunk_by(|a, b| a.0 == b.0 && beyond(a.1) == beyond(b.1)).flat_map(|run| run.chunks(GROUP_OPS))
+        {
             let ops = group.iter().map(|&(_, n)| &self.ops[n]);
             put_bytes(&mut out, keys[group[0].0].as_bytes());
             put_varint(&mut out, ops.clone().map(|op| op.bytes.len() as u64).sum());

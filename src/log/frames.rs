@@ -22,7 +22,6 @@ const FRAME_TAG: &[u8; 4] = b"FRAM";
 const STAMP_TAG: &[u8; 4] = b"SYNC";
 const HEADER_BYTES: usize = 52;
 const STAMP_BYTES: usize = 12;
-pub(super) const MARK_BYTES: usize = 24;
 /// Syncing an overwrite needs no journal commit, which makes it much quicker than syncing an append.
 /// So small frames are written over zeros, laid down this many bytes at a time.
 const ZEROS_AHEAD: u64 = 256 << 10;
@@ -50,14 +49,14 @@ impl Start {
     }
 }
 
-pub(super) fn put_mark(out: &mut Vec<u8>, mark: Mark) {
+fn put_mark(out: &mut Vec<u8>, mark: Mark) {
     let optional = |position: Option<Position>| position.map_or(0, |position| position.0.saturating_add(1));
     for word in [mark.last_op.0, optional(mark.checkpoint), optional(mark.activation)] {
         out.extend_from_slice(&word.to_le_bytes());
     }
 }
 
-pub(super) fn read_mark(reader: &mut Reader) -> Result<Mark, Malformed> {
+fn read_mark(reader: &mut Reader) -> Result<Mark, Malformed> {
     let mut word = || reader.array().map(u64::from_le_bytes);
     let optional = |word: u64| word.checked_sub(1).map(Position);
     Ok(Mark { last_op: OpId(word()?), checkpoint: optional(word()?), activation: optional(word()?) })
@@ -101,9 +100,9 @@ impl FrameReader {
         Ok(Self { file, start, offset, next_seq: first, stamped: offset })
     }
 
-    /// The next frame that begins before `limit` and has a sound header.
-    pub fn next(&mut self, limit: u64) -> Result<Option<Frame>, LogError> {
-        while self.offset < limit {
+    /// The next frame, if there is a sound header.
+    pub fn next(&mut self) -> Result<Option<Frame>, LogError> {
+        loop {
             let mut header = [0; HEADER_BYTES];
             let len = self.file.read_up_to(&mut header, self.offset)?;
             match self.parse(&header[..len]) {
@@ -115,10 +114,9 @@ impl FrameReader {
                     (self.offset, self.next_seq) = (frame.end, FrameSeq(frame.seq.0 + 1));
                     return Ok(Some(frame));
                 }
-                Err(Malformed) => break,
+                Err(Malformed) => return Ok(None),
             }
         }
-        Ok(None)
     }
 
     fn parse(&self, bytes: &[u8]) -> Result<Record, Malformed> {
@@ -161,7 +159,7 @@ impl FrameReader {
     }
 
     fn try_whole(&mut self) -> Result<Option<(Frame, Bytes)>, LogError> {
-        let Some(frame) = self.next(u64::MAX)? else { return Ok(None) };
+        let Some(frame) = self.next()? else { return Ok(None) };
         match self.stored_private(&frame).and_then(|_| self.stored_public(&frame)) {
             Ok(public) => Ok(Some((frame, public))),
             Err(LogError::Damaged { .. }) => {

@@ -16,10 +16,10 @@ const PAST_RUNS: usize = 1024;
 /// Names the time from one opening of an agent's log to the next. A log that is put back to an
 /// earlier state goes on under a new run, which is how a copy can tell that the two have parted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RunId(pub u64);
+pub(super) struct RunId(pub u64);
 
 impl RunId {
-    pub(super) fn random() -> Self {
+    pub fn random() -> Self {
         Self(u64::from_le_bytes(random_bytes()))
     }
 }
@@ -31,6 +31,8 @@ pub(super) struct Manifest {
     pub segments: Vec<u64>,
     /// The frames up to this one had been synced when their ops were sealed.
     pub sealed_frame: FrameSeq,
+    /// Whether this is a server's copy of an agent's log.
+    pub is_copy: bool,
     /// In a copy, the agent's run that it last took anything from.
     pub run: RunId,
     /// Earlier runs, and where each ended.
@@ -39,7 +41,7 @@ pub(super) struct Manifest {
 
 impl Manifest {
     pub fn new(header: Header, run: RunId) -> Self {
-        Self { header, segments: Vec::new(), sealed_frame: FrameSeq(0), run, past_runs: Vec::new() }
+        Self { header, segments: Vec::new(), sealed_frame: FrameSeq(0), is_copy: false, run, past_runs: Vec::new() }
     }
 
     pub fn read(folder: &Folder) -> Result<Self, LogError> {

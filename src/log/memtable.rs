@@ -105,6 +105,15 @@ impl Memtable {
         self.pieces(key, OpId(0), limit).last().map(|piece| piece.totals).unwrap_or_default()
     }
 
+    /// The hash and key of each bucket that has an op within `limit`.
+    pub fn keys(&self, limit: OpId) -> impl Iterator<Item = (u64, String)> {
+        let within = move |bucket: &Bucket| bucket.pieces.first().is_some_and(|piece| piece.totals.last <= limit);
+        self.buckets
+            .iter()
+            .filter(move |(_, bucket)| within(bucket))
+            .map(|(key, bucket)| (bucket.hash, key.to_string()))
+    }
+
     /// A copy of about `bytes` of the ops that follow `after`.
     pub fn read(&self, key: &str, after: OpId, limit: OpId, bytes: usize) -> Result<Vec<u8>, Malformed> {
         let mut out = Vec::new();

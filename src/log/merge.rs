@@ -4,12 +4,10 @@
 //! op id that a client can hold. So a superseded PUT shrinks to a stub but keeps its id and checksum,
 //! and stubs are never joined. Only a CLEAR replaces several ops, as it is right for a client anywhere.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use super::op::{Stored, Tag, Totals};
-use super::segment::{Directory, Segment};
+use super::segment::{Directory, Listing, Segment};
 use super::segment_writer::SegmentWriter;
 use super::walk::{Kills, NO_LIMIT, Run, Walk};
 use super::{LogError, view};
@@ -34,29 +32,11 @@ pub(super) fn rewrite(
     compaction: Option<Compaction>,
     out: &mut SegmentWriter,
 ) -> Result<Vec<String>, LogError> {
-    let mut directories: Vec<Directory> = inputs.iter().map(Directory::new).collect();
-    let mut entries = vec![None; inputs.len()];
-    let mut heads = BinaryHeap::new();
-    let mut taken: Vec<usize> = (0..inputs.len()).collect();
     let mut merge = Merge { after: out.meta.after, compaction, out, kills_across: 0, crowded: Vec::new() };
-    loop {
-        for input in taken.drain(..) {
-            if let Some(listing) = directories[input].next()? {
-                entries[input] = Some(listing.entry);
-                heads.push(Reverse((listing.hash, listing.key, input)));
-            }
-        }
-        let Some(Reverse((hash, key, first))) = heads.pop() else { break };
-        taken.push(first);
-        while heads.peek().is_some_and(|Reverse(head)| head.0 == hash && head.1 == key) {
-            taken.extend(heads.pop().map(|Reverse(head)| head.2));
-        }
-        let runs = taken.iter().filter_map(|&input| {
-            let entry = entries[input].take().filter(|entry| entry.totals.last > merge.after)?;
-            Some(Run::Sealed(inputs[input].clone(), entry))
-        });
-        let runs = runs.collect();
-        merge.bucket(hash, &key, runs)?;
+    let mut directory = Directory::new(inputs)?;
+    while let Some(Listing { hash, key, mut entries }) = directory.next()? {
+        entries.retain(|(_, entry)| entry.totals.last > merge.after);
+        merge.bucket(hash, &key, Run::sealed(entries))?;
     }
 
     let Merge { compaction, out, kills_across, crowded, .. } = merge;

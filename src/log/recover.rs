@@ -19,6 +19,8 @@ use super::view::Shelf;
 use super::{FrameSeq, Log, LogError, Mark, Options, block};
 use crate::ids::OpId;
 
+const RACE_ATTEMPTS: u32 = 8;
+
 /// The files of a log, before any frame is read.
 pub(super) struct Files {
     pub manifest: Manifest,
@@ -47,6 +49,18 @@ impl Files {
         }
         Ok(Self { manifest, shelf: Shelf::new(segments), frame_files })
     }
+}
+
+/// For a reader beside the folder's owner, which may remove a file between our reading its name and
+/// opening it. Real damage is still there on the last attempt.
+pub(super) fn despite_races<T>(mut open: impl FnMut() -> Result<T, LogError>) -> Result<T, LogError> {
+    for _ in 1..RACE_ATTEMPTS {
+        match open() {
+            Err(LogError::Damaged { .. }) => std::thread::yield_now(),
+            outcome => return outcome,
+        }
+    }
+    open()
 }
 
 /// Which file holds the first frame with an op after `last_op`.

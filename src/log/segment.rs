@@ -6,6 +6,8 @@
 //! hold an [`Entry`] per bucket, ordered by hash and key, which lists the bucket's [`Extent`]s. The
 //! last two blocks are the [`Footer`] and its offset. Only the footer is kept in memory.
 
+use std::cmp::Reverse;
+use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -174,6 +176,11 @@ impl Segment {
         self.file.stored_block(offset, self.bytes).map_err(|error| note(&self.damage, error))
     }
 
+    /// For an offset that somebody else gave us: a wrong one is not damage.
+    pub fn has_block_at(&self, offset: u64) -> bool {
+        offset < self.bytes && self.file.stored_block(offset, self.bytes).is_ok()
+    }
+
     pub fn entry(&self, hash: u64, key: &str) -> Result<Option<Entry>, LogError> {
         let before = &self.index[..self.index.partition_point(|&(first, _)| first <= hash)];
         let Some(&(_, offset)) = before.last() else { return Ok(None) };
@@ -232,38 +239,67 @@ pub(super) fn take<T>(
     Ok(item)
 }
 
-/// Goes through a segment's buckets in order.
+/// Goes through the buckets of several segments in order, each bucket once.
 pub(super) struct Directory {
+    inputs: Vec<Input>,
+    heads: BinaryHeap<Reverse<(u64, String, usize)>>,
+}
+
+struct Input {
     segment: Arc<Segment>,
     next_block: usize,
     unread: Bytes,
+    /// Of the bucket that is among the heads.
+    entry: Option<Entry>,
 }
 
 pub(super) struct Listing {
     pub hash: u64,
     pub key: String,
-    pub entry: Entry,
+    /// In the order of the segments.
+    pub entries: Vec<(Arc<Segment>, Entry)>,
 }
 
 impl Directory {
-    pub fn new(segment: &Arc<Segment>) -> Self {
-        Self { segment: segment.clone(), next_block: 0, unread: Bytes::new() }
+    pub fn new(segments: &[Arc<Segment>]) -> Result<Self, LogError> {
+        let input = |segment: &Arc<Segment>| Input {
+            segment: segment.clone(),
+            next_block: 0,
+            unread: Bytes::new(),
+            entry: None,
+        };
+        let mut directory = Self { inputs: segments.iter().map(input).collect(), heads: BinaryHeap::new() };
+        (0..segments.len()).try_for_each(|input| directory.advance(input))?;
+        Ok(directory)
+    }
+
+    fn advance(&mut self, number: usize) -> Result<(), LogError> {
+        let input = &mut self.inputs[number];
+        while input.unread.is_empty() {
+            let Some(&(_, offset)) = input.segment.index.get(input.next_block) else { return Ok(()) };
+            input.unread = input.segment.block(offset)?;
+            input.next_block += 1;
+        }
+        let head = take(&mut input.unread, |reader| {
+            let key = reader.str()?;
+            input.entry = Some(Entry::parse(reader.bytes()?)?);
+            Ok((BucketRef::from_key(key)?.hash(), key.to_owned(), number))
+        });
+        self.heads.push(Reverse(head.map_err(|error| input.segment.malformed(error))?));
+        Ok(())
     }
 
     pub fn next(&mut self) -> Result<Option<Listing>, LogError> {
-        while self.unread.is_empty() {
-            let Some(&(_, offset)) = self.segment.index.get(self.next_block) else { return Ok(None) };
-            self.unread = self.segment.block(offset)?;
-            self.next_block += 1;
+        let Some(Reverse((hash, key, mut number))) = self.heads.pop() else { return Ok(None) };
+        let mut entries = Vec::new();
+        loop {
+            let input = &mut self.inputs[number];
+            entries.extend(input.entry.take().map(|entry| (input.segment.clone(), entry)));
+            self.advance(number)?;
+            match self.heads.peek_mut().filter(|head| head.0.0 == hash && head.0.1 == key) {
+                Some(head) => number = PeekMut::pop(head).0.2,
+                None => return Ok(Some(Listing { hash, key, entries })),
+            }
         }
-        let listing = take(&mut self.unread, |reader| {
-            let key = reader.str()?;
-            Ok(Listing {
-                hash: BucketRef::from_key(key)?.hash(),
-                key: key.into(),
-                entry: Entry::parse(reader.bytes()?)?,
-            })
-        });
-        listing.map(Some).map_err(|error| self.segment.malformed(error))
     }
 }

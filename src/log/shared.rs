@@ -168,7 +168,7 @@ impl Log {
 
     /// Serves what a folder holds now, and changes nothing in it.
     pub fn open_read_only(dir: &Path) -> Result<Arc<Log>, LogError> {
-        let (log, last_file) = recover::read(dir, Options::default(), false)?;
+        let (log, last_file) = recover::despite_races(|| recover::read(dir, Options::default(), false))?;
         // The last writer may have died between a write and its fsync.
         if last_file.has_unstamped_frames() {
             last_file.file.sync()?;

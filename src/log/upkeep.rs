@@ -58,7 +58,7 @@ fn wait(log: &Log, mut ready: impl FnMut(&mut State) -> bool) -> bool {
             return true;
         }
         // Commits do not signal, to stay cheap. What they change is noticed on this tick.
-        log.work.wait_for(&mut state, (log.options.quiet_after / 10).max(Duration::from_millis(1)));
+        log.work.wait_for(&mut state, (log.options.quiet_after / 10).clamp(Duration::from_millis(1), SEAL_RETRY));
     }
 }
 

@@ -3,6 +3,7 @@
 //! Invariant: after every op that a [`Cursor`] returns, a client that has added them all up holds the
 //! sum of the bucket's ops up to that id. It can therefore stop anywhere, and resume on any later view.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::memtable::{Body, Part};
 use super::op::{Op, OpKind, Tag, Totals};
-use super::segment::Segment;
+use super::segment::{Directory, Listing, Segment};
 use super::walk::{self, Run, Walk};
 use super::{BucketRef, LogError};
 use crate::ids::{OpId, Position};
@@ -122,6 +123,28 @@ impl View {
         Run::drop_cleared(&mut runs, limit);
         runs.extend(self.recent.iter().map(|part| Run::Memory { part: part.clone(), hash, key: key.clone() }));
         Ok(Cursor { walk: Walk::new(runs, after, limit)?, from_start: after == OpId(0) })
+    }
+
+    /// Calls `each` once for every bucket, of both spaces, that has ever had an op.
+    pub fn buckets(&self, each: &mut dyn FnMut(BucketRef) -> Result<(), LogError>) -> Result<(), LogError> {
+        let limit = self.position.last_op();
+        let (mut segments, mut unsealed) = (self.shelf.segments.clone(), BTreeSet::new());
+        for part in &self.recent {
+            match &*part.read() {
+                Body::Memory(memtable) => unsealed.extend(memtable.keys(limit)),
+                Body::Sealed(segment) => segments.push(segment.clone()),
+            }
+        }
+        // Every key has been through `from_key` on its way here.
+        let mut show = |key: &str| BucketRef::from_key(key).map_or(Ok(()), &mut *each);
+        let mut directory = Directory::new(&segments)?;
+        while let Some(Listing { hash, key, entries }) = directory.next()? {
+            if entries.iter().any(|(_, entry)| entry.totals.first <= limit) {
+                show(&key)?;
+                unsealed.remove(&(hash, key));
+            }
+        }
+        unsealed.iter().try_for_each(|(_, key)| show(key))
     }
 
     /// Calls `each` with the live values of a lookup.

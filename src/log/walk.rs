@@ -28,6 +28,10 @@ pub(super) enum Run {
 }
 
 impl Run {
+    pub fn sealed(entries: Vec<(Arc<Segment>, Entry)>) -> Vec<Run> {
+        entries.into_iter().map(|(segment, entry)| Run::Sealed(segment, entry)).collect()
+    }
+
     /// Drops the runs that a CLEAR at or below `limit` stands for.
     pub fn drop_cleared(runs: &mut Vec<Run>, limit: OpId) {
         let clears =

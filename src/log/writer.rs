@@ -287,7 +287,7 @@ impl Writer {
                 break;
             }
             let mut reader = FrameReader::open(&self.log.folder, file.first, false)?;
-            while let Some(frame) = reader.next(u64::MAX)? {
+            while let Some(frame) = reader.next()? {
                 if frame.seq > done {
                     each(frame.seq, &reader.private(&frame)?)?;
                     done = frame.seq;

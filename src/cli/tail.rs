@@ -1,0 +1,180 @@
+//! `slotcar tail`: prints the logs in a storage folder.
+//!
+//! Invariant: it only reads, so it is safe beside the agent or server that owns the folder.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::bail;
+use serde_json::{Value, json};
+
+use super::ConfigArg;
+use crate::ids::HistoryId;
+use crate::log::{self, BucketRef, Header, Inspector, Op, OpKind, Record, Space};
+
+const POLL_PERIOD: Duration = Duration::from_millis(200);
+
+/// Print the log in the storage folder, also while slotcar runs
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Keep printing as the log grows
+    #[arg(short, long)]
+    follow: bool,
+    /// Print one JSON object per line
+    #[arg(long)]
+    json: bool,
+    /// Only buckets whose name contains this, or the one that a client calls this
+    #[arg(long, value_name = "NAME")]
+    bucket: Option<String>,
+    /// Only this history: its id, or its version's name
+    #[arg(long, value_name = "ID")]
+    history: Option<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    match print(&args, &config.storage_path, &mut BufWriter::new(io::stdout().lock())) {
+        // Whoever was reading has seen enough.
+        Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {}
+        result => result?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(args: &Args, storage: &Path, out: &mut impl Write) -> anyhow::Result<()> {
+    let mut logs = BTreeMap::new();
+    let mut heading = None;
+    loop {
+        open_new(args, storage, &mut logs)?;
+        if logs.is_empty() && !args.follow {
+            match &args.history {
+                Some(name) => {
+                    bail!("{} holds no history {name:?}; leave out --history to see them all", storage.display())
+                }
+                None => bail!("{} holds no log; check storage.path, or start slotcar first", storage.display()),
+            }
+        }
+        let mut oldest_first: Vec<_> = logs.iter_mut().collect();
+        oldest_first.sort_by_key(|(_, (log, _))| log.header().created_at_ms);
+        for (&history, (log, announced)) in oldest_first {
+            let header = log.header().clone();
+            let mut announce = |out: &mut dyn Write| match heading.replace(history) == Some(history) {
+                true => Ok(()),
+                false => print_header(&header, args.json, out),
+            };
+            if !std::mem::replace(announced, true) {
+                announce(out)?;
+            }
+            let read = log.read_new(&mut |record| {
+                announce(out)?;
+                anyhow::Ok(print_record(history, record, args.json, out)?)
+            });
+            // A history that has been retired meanwhile is no error.
+            if Inspector::exists(&log::log_dir(storage, history)) {
+                read?;
+            }
+        }
+        out.flush()?;
+        if !args.follow {
+            return Ok(());
+        }
+        std::thread::sleep(POLL_PERIOD);
+    }
+}
+
+/// Each log is kept with whether it has been announced.
+fn open_new(args: &Args, storage: &Path, logs: &mut BTreeMap<HistoryId, (Inspector, bool)>) -> anyhow::Result<()> {
+    let mut stored = log::stored_histories(storage)?;
+    stored.retain(|&history| Inspector::exists(&log::log_dir(storage, history)));
+    logs.retain(|history, _| stored.contains(history));
+    stored.retain(|history| !logs.contains_key(history));
+    for history in stored {
+        let filter = args.bucket.clone();
+        // A client's name for a bucket is ours with a prefix.
+        let wanted = move |bucket: BucketRef| {
+            filter.as_ref().is_none_or(|filter| bucket.name.contains(filter) || filter.ends_with(bucket.name))
+        };
+        let log = Inspector::open(&log::log_dir(storage, history), Box::new(wanted))?;
+        if args.history.as_ref().is_none_or(|name| *name == log.header().name || *name == history.to_string()) {
+            logs.insert(history, (log, false));
+        }
+    }
+    Ok(())
+}
+
+fn print_header(header: &Header, json: bool, out: &mut dyn Write) -> io::Result<()> {
+    let Header { history, name, source, created_at_ms, .. } = header;
+    let created = humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + Duration::from_millis(*created_at_ms));
+    if !json {
+        return writeln!(out, "history {history}, version {name}, created {created}");
+    }
+    let line = json!({
+        "type": "history", "history": history.to_string(), "version": name, "source": source.to_string(),
+        "created_at": created.to_string(),
+    });
+    writeln!(out, "{line}")
+}
+
+fn print_record(history: HistoryId, record: Record, json: bool, out: &mut dyn Write) -> io::Result<()> {
+    let (kind, at) = match record {
+        Record::Op(bucket, op) if json => return writeln!(out, "{}", op_json(history, bucket, op)),
+        Record::Op(bucket, op) => return print_op(bucket, op, out),
+        Record::Checkpoint(at) => ("checkpoint", at),
+        Record::Activation(at) => ("activation", at),
+    };
+    if !json {
+        return writeln!(out, "{kind} {at}");
+    }
+    let line = json!({
+        "type": kind, "history": history.to_string(), "position": at.to_string(), "last_op_id": at.last_op().to_string(),
+    });
+    writeln!(out, "{line}")
+}
+
+/// The op's name, its table and object id, and its row.
+fn parts(op: Op<'_>) -> (&'static str, Option<(&str, &str)>, &[u8]) {
+    match op.kind {
+        OpKind::Put { table, object_id, data, .. } => ("PUT", Some((table, object_id)), data),
+        OpKind::Remove { table, object_id, .. } => ("REMOVE", Some((table, object_id)), &[]),
+        OpKind::Move => ("MOVE", None, &[]),
+        OpKind::Clear => ("CLEAR", None, &[]),
+    }
+}
+
+fn print_op(bucket: BucketRef, op: Op, out: &mut dyn Write) -> io::Result<()> {
+    let (name, object, data) = parts(op);
+    let mut line = match (bucket.space, object) {
+        (Space::Data, Some((table, id))) => format!("{} {table}/{id} {}", bucket.name, String::from_utf8_lossy(data)),
+        (Space::Data, None) => bucket.name.to_owned(),
+        (Space::Lookup, Some((_, value))) => format!("lookup {} -> {value}", bucket.name),
+        (Space::Lookup, None) => format!("lookup {}", bucket.name),
+    };
+    // Names and ids come from the database's users, and must not drive the terminal.
+    if line.contains(char::is_control) {
+        line = line.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect();
+    }
+    writeln!(out, "{} {name:6} {}", op.id, line.trim_end())
+}
+
+fn op_json(history: HistoryId, bucket: BucketRef, op: Op) -> Value {
+    let (name, object, data) = parts(op);
+    let mut line = json!({
+        "type": "op", "history": history.to_string(), "op_id": op.id.to_string(), "op": name, "checksum": op.checksum,
+    });
+    line[if bucket.space == Space::Data { "bucket" } else { "lookup" }] = bucket.name.into();
+    match (bucket.space, object) {
+        (Space::Data, Some((table, id))) => (line["object_type"], line["object_id"]) = (table.into(), id.into()),
+        (Space::Lookup, Some((_, value))) => line["value"] = value.into(),
+        (_, None) => {}
+    }
+    if !data.is_empty() {
+        // As on the wire: a string, which keeps every digit of a number.
+        line["data"] = String::from_utf8_lossy(data).into();
+    }
+    line
+}

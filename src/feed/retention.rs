@@ -1,0 +1,124 @@
+//! Decides when a server deletes its copy of a history.
+//!
+//! Invariant: a copy that clients may need is never deleted, and silence alone deletes nothing. Time
+//! counts against a copy only while some agent in reach is evidence that it has been retired.
+
+use std::time::Duration;
+
+use super::AgentPosition;
+use crate::ids::HistoryId;
+
+/// What is known about one copy.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Standing {
+    pub history: HistoryId,
+    /// `None` if nothing of it can be served.
+    pub copy: Option<AgentPosition>,
+    /// An agent in reach holds the history.
+    pub offered: bool,
+    /// The agent that used to hold it is in reach.
+    pub agent_answers: bool,
+}
+
+impl Standing {
+    /// The copy, if it has been activated and has a checkpoint.
+    fn active(&self) -> Option<AgentPosition> {
+        self.copy.filter(|copy| copy.activation.is_some() && copy.checkpoint.is_some())
+    }
+}
+
+/// The history that clients are served, as far as the feed can tell.
+pub(super) fn leader(all: &[Standing]) -> Option<Standing> {
+    all.iter().filter(|standing| is_leader(standing, all)).max_by_key(|standing| standing.offered).copied()
+}
+
+/// Whether it has the latest activation of its source. Positions of different sources do not compare.
+fn is_leader(standing: &Standing, all: &[Standing]) -> bool {
+    standing.active().is_some_and(|own| {
+        !all.iter()
+            .filter_map(Standing::active)
+            .any(|other| other.source == own.source && other.activation > own.activation)
+    })
+}
+
+/// How long things must stay as they are before the copy is deleted. `None` keeps it.
+pub(super) fn grace(standing: &Standing, all: &[Standing], unit: Duration) -> Option<Duration> {
+    if standing.offered {
+        return None;
+    }
+    let leaders = || all.iter().filter(|other| is_leader(other, all));
+    if let Some(own) = standing.active() {
+        let replaces = |leader: &Standing| match leader.active() {
+            Some(other) => leader.offered && (other.source != own.source || other.checkpoint >= own.checkpoint),
+            None => false,
+        };
+        if !leaders().any(replaces) {
+            return None;
+        }
+    }
+    match (standing.agent_answers, leaders().any(|leader| leader.offered), standing.active()) {
+        (true, _, _) => Some(unit),
+        // Its agent is gone while the active one runs: retired, or at worst fetched again for a rollback.
+        (false, true, Some(_)) => Some(unit * 6),
+        // It may be a version on its way in, whose agent is restarting.
+        (false, true, None) => Some(unit * 60),
+        (false, false, _) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::{Position, SourceTag};
+
+    fn copy(history: u64, activation: Option<u64>, checkpoint: u64) -> Standing {
+        let history = HistoryId(history);
+        let (checkpoint, activation) = (Some(Position(checkpoint)), activation.map(Position));
+        let copy = Some(AgentPosition { history, source: SourceTag(1), checkpoint, activation });
+        Standing { history, copy, offered: false, agent_answers: false }
+    }
+
+    fn offered(standing: Standing) -> Standing {
+        Standing { offered: true, agent_answers: true, ..standing }
+    }
+
+    fn disowned(standing: Standing) -> Standing {
+        Standing { agent_answers: true, ..standing }
+    }
+
+    fn graces(all: &[Standing]) -> Vec<Option<u64>> {
+        all.iter().map(|standing| grace(standing, all, Duration::from_secs(1)).map(|time| time.as_secs())).collect()
+    }
+
+    #[test]
+    fn nothing_goes_while_every_agent_is_down() {
+        assert_eq!(graces(&[copy(1, Some(10), 50), copy(2, Some(20), 60), copy(3, None, 60)]), [None; 3]);
+    }
+
+    #[test]
+    fn the_served_copy_stays_although_its_agent_has_lost_it() {
+        assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), offered(copy(2, None, 60))]), [None, None]);
+    }
+
+    #[test]
+    fn the_predecessor_stays_until_its_successor_has_reached_it() {
+        assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), offered(copy(2, Some(20), 49))]), [None, None]);
+        assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), offered(copy(2, Some(20), 50))]), [Some(1), None]);
+    }
+
+    #[test]
+    fn a_silent_agent_gets_longer_than_one_that_answers() {
+        let all =
+            [copy(1, Some(10), 50), offered(copy(2, Some(20), 60)), copy(3, None, 60), disowned(copy(4, None, 60))];
+        assert_eq!(graces(&all), [Some(6), None, Some(60), Some(1)]);
+        assert_eq!(leader(&all).map(|leader| leader.history), Some(HistoryId(2)));
+    }
+
+    #[test]
+    fn another_source_replaces_a_copy_only_once_it_is_active_and_offered() {
+        let mut moved = copy(2, Some(3), 4);
+        moved.copy.as_mut().unwrap().source = SourceTag(2);
+        assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), moved]), [None, None]);
+        assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), offered(moved)]), [Some(1), None]);
+    }
+}

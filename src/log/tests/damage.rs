@@ -1,0 +1,206 @@
+//! Torn writes, flipped bytes, missing files and a failing disk.
+
+use std::fs;
+
+use super::reading::new_log;
+use super::*;
+
+fn roomy() -> Options {
+    Options { memtable_bytes: 1 << 20, frame_file_bytes: 1 << 14, ..Options::tiny() }
+}
+
+/// The length of a frame file without the zeros that were laid down ahead.
+fn used_bytes(path: &Path) -> u64 {
+    fs::read(path).unwrap().iter().rposition(|&byte| byte != 0).unwrap() as u64 + 1
+}
+
+fn assert_damaged<T>(outcome: Result<T, LogError>, context: impl std::fmt::Debug) {
+    match outcome {
+        Err(LogError::Damaged { .. }) => {}
+        other => panic!("{context:?} gave {:?}", other.err()),
+    }
+}
+
+#[test]
+fn a_tail_torn_at_any_byte_is_cut_off() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    author.commit(&mut writer, "b", 0..3);
+    let (synced, path) = (author.clone(), files(dir.path(), ".frames").remove(0));
+    let start = used_bytes(&path);
+    let mut batch = Batch::default();
+    author.write(&mut batch, "b", 1, None);
+    author.checkpoint(&mut batch);
+    writer.append(&mut batch, b"private").unwrap();
+    drop(writer);
+    let (whole, end) = (fs::read(&path).unwrap(), used_bytes(&path));
+
+    for cut in start + 1..end {
+        fs::write(&path, &whole[..cut as usize]).unwrap();
+        let mut writer = Writer::open_with(dir.path(), roomy()).unwrap();
+        assert_eq!(writer.last_frame(), FrameSeq(1));
+        let mut author = synced.clone();
+        author.commit(&mut writer, "b", [2]);
+        author.check(&Log::open_read_only(dir.path()).unwrap().view().unwrap());
+    }
+}
+
+#[test]
+fn a_flipped_byte_in_any_synced_frame_is_damage() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    author.commit(&mut writer, "b", 0..2);
+    author.commit(&mut writer, "b", 1..3);
+    drop(writer);
+    let path = files(dir.path(), ".frames").remove(0);
+    let last_stamp = memchr::memmem::rfind(&fs::read(&path).unwrap(), b"SYNC").unwrap() as u64;
+    for offset in 0..last_stamp {
+        flip_byte(&path, offset);
+        assert_damaged(Writer::open_with(dir.path(), roomy()), offset);
+        flip_byte(&path, offset);
+    }
+    flip_byte(&path, last_stamp);
+    author.check(&Writer::open_with(dir.path(), roomy()).unwrap().log().view().unwrap());
+}
+
+#[test]
+fn a_flipped_byte_anywhere_in_a_segment_or_the_manifest_is_found() {
+    let (dir, mut writer, mut author) = new_log(Options { crowded_ops: 1000, ..roomy() });
+    author.commit(&mut writer, "a", 0..12);
+    author.commit(&mut writer, "b", 0..2);
+    author.commit(&mut writer, "a", [5]);
+    writer.settle().unwrap();
+    drop(writer);
+    let read_all = |log: &Log| {
+        let view = log.view().unwrap();
+        for bucket in ["a", "b"].map(BucketRef::data) {
+            let mut cursor = view.cursor(bucket, OpId(0))?;
+            while cursor.next()?.is_some() {}
+        }
+        Ok(())
+    };
+    for path in [files(dir.path(), ".segment").remove(0), dir.path().join("manifest")] {
+        for offset in 0..path.metadata().unwrap().len() {
+            flip_byte(&path, offset);
+            let outcome = Log::open_read_only(dir.path())
+                .and_then(|log| read_all(&log).inspect_err(|_| assert!(log.damage().unwrap().contains(".segment"))));
+            assert_damaged(outcome, (&path, offset));
+            flip_byte(&path, offset);
+        }
+    }
+}
+
+#[test]
+fn a_damaged_segment_is_neither_merged_nor_sent() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    author.commit(&mut writer, "a", 0..12);
+    writer.settle().unwrap();
+    flip_byte(&files(dir.path(), ".segment")[0], 40);
+    assert_damaged(Shipper::new(writer.log(), Resume::default()).unwrap().send_new(&mut |_| Ok(())), "sending");
+    assert!(writer.log().damage().is_some());
+    author.commit(&mut writer, "a", 0..12);
+    assert_damaged(writer.settle(), "merging");
+}
+
+#[test]
+fn a_missing_file_is_damage() {
+    let (dir, mut writer, mut author) = new_log(Options { frame_file_bytes: 512, ..roomy() });
+    author.commit(&mut writer, "a", 0..12);
+    writer.settle().unwrap();
+    (0..4).for_each(|_| author.commit(&mut writer, "a", 20..32));
+    writer.settle().unwrap();
+    (0..3).for_each(|_| author.commit(&mut writer, "a", 40..52));
+    drop(writer);
+    let frames = files(dir.path(), ".frames");
+    let needed =
+        [files(dir.path(), ".segment"), files(dir.path(), "manifest"), frames[frames.len() - 3..][..2].to_vec()];
+    for path in needed.concat() {
+        let content = fs::read(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        assert_damaged(Writer::open_with(dir.path(), roomy()), &path);
+        fs::write(&path, content).unwrap();
+    }
+    let writer = Writer::open_with(dir.path(), roomy()).unwrap();
+    author.check(&writer.log().view().unwrap());
+    for after in [FrameSeq(0), FrameSeq(writer.last_frame().0 + 1)] {
+        assert_damaged(writer.replay(after, |_, _| Ok(())), after);
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    author.commit(&mut writer, "a", 0..3);
+    writer.settle().unwrap();
+    drop(writer);
+    for (suffix, magic) in [("manifest", b"slotcarM"), (".segment", b"slotcarS"), (".frames", b"slotcarF")] {
+        let path = files(dir.path(), suffix).remove(0);
+        let content = fs::read(&path).unwrap();
+        fs::write(&path, disk::preamble(magic, 7)).unwrap();
+        let error = Writer::open_with(dir.path(), roomy()).err().unwrap();
+        assert!(matches!(error, LogError::NewerFormat { found: 7, .. }), "{error}");
+        assert!(error.to_string().contains(&format!("{suffix} has format version 7")), "{error}");
+        fs::write(&path, content).unwrap();
+    }
+}
+
+#[test]
+fn a_failed_write_or_fsync_shows_nothing_and_poisons_the_writer() {
+    for (fault, message) in [("write", "free some space"), ("sync", "cannot fsync")] {
+        let control = tempfile::NamedTempFile::new().unwrap();
+        let options = Options { faults: Faults::controlled_by(control.path().to_owned()), ..roomy() };
+        let (dir, mut writer, mut author) = new_log(options.clone());
+        author.commit(&mut writer, "b", 0..3);
+
+        fs::write(control.path(), fault).unwrap();
+        let (mut batch, mut ahead) = (Batch::default(), author.clone());
+        ahead.write(&mut batch, "b", 1, None);
+        ahead.checkpoint(&mut batch);
+        let error = writer.append(&mut batch, &[]).and_then(|_| writer.sync()).unwrap_err();
+        assert!(error.to_string().contains(message), "{error}");
+        fs::write(control.path(), "").unwrap();
+        assert!(writer.sync().is_err() && writer.append(&mut batch, &[]).is_err());
+        author.check(&writer.log().view().unwrap());
+
+        drop(writer);
+        let view = Writer::open_with(dir.path(), options).unwrap().log().view().unwrap();
+        if fault == "write" { &author } else { &ahead }.check(&view);
+    }
+}
+
+#[test]
+fn the_sealer_carries_on_once_the_disk_has_room() {
+    let control = tempfile::NamedTempFile::new().unwrap();
+    let faults = Faults::controlled_by(control.path().to_owned());
+    let options = Options { faults, background: true, quiet_after: Duration::from_secs(3600), ..roomy() };
+    let (dir, mut writer, mut author) = new_log(options);
+    author.commit(&mut writer, "b", 0..3);
+    fs::write(control.path(), "write").unwrap();
+    let log = writer.log();
+    log.state.lock().freeze();
+    log.work.notify_all();
+    eventually("sealing fails", || log.state.lock().seal_failure.is_some());
+    author.check(&log.view().unwrap());
+    fs::write(control.path(), "").unwrap();
+    eventually("the memtable is sealed", || log.state.lock().frozen.is_empty());
+    assert_eq!(files(dir.path(), ".segment").len(), 1);
+    author.check(&log.view().unwrap());
+}
+
+#[test]
+fn a_second_lock_on_a_folder_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = dir.path().join("new/data");
+    let lock = lock_folder(&folder).unwrap();
+    assert!(lock_folder(&folder).unwrap_err().to_string().contains("in use by another slotcar process"));
+    drop(lock);
+    lock_folder(&folder).unwrap();
+}
+
+#[test]
+fn a_log_is_never_created_over_another_nor_taken_for_a_copy() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    author.commit(&mut writer, "b", 0..3);
+    drop(writer);
+    assert!(Writer::create_with(dir.path(), header(2), roomy()).is_err());
+    assert!(Replica::open(dir.path(), roomy()).err().unwrap().to_string().contains("an agent's own log"));
+    author.check(&Log::open_read_only(dir.path()).unwrap().view().unwrap());
+}
