@@ -18,8 +18,8 @@ use crate::protocol::{ApiError, BucketPosition};
 
 /// How long a request waits for the first version to become active.
 const FIRST_VERSION: Duration = Duration::from_secs(4);
-/// How long agents get to answer. One that does not is out of reach.
-const AGENTS: Duration = Duration::from_secs(2);
+/// Agents that have not answered by then count as out of reach.
+const AGENTS: Duration = Duration::from_secs(4);
 /// How long to catch up with the agents, and then with the client.
 const CATCH_UP: Duration = Duration::from_secs(4);
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{FromRequestParts, Request, State, WebSocketUpgrade};
+use axum::extract::{FromRequestParts, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
@@ -111,9 +111,8 @@ fn uncached(data: impl serde::Serialize) -> Response {
 }
 
 /// Preflights and WebSocket upgrades are taken on any path.
-async fn other(State(server): Shared, request: Request) -> Response {
-    let (mut parts, _) = request.into_parts();
-    if parts.method == Method::OPTIONS {
+async fn other(State(server): Shared, mut request: Request) -> Response {
+    if request.method() == Method::OPTIONS {
         let allowed = [
             (header::ACCESS_CONTROL_ALLOW_METHODS, "GET,HEAD,POST"),
             (header::ACCESS_CONTROL_ALLOW_HEADERS, "Content-Type, Authorization, User-Agent, X-User-Agent"),
@@ -121,10 +120,8 @@ async fn other(State(server): Shared, request: Request) -> Response {
         ];
         return (StatusCode::NO_CONTENT, allowed).into_response();
     }
-    match WebSocketUpgrade::from_request_parts(&mut parts, &()).await {
-        Ok(upgrade) => websocket::accept(server, upgrade),
-        Err(_) => ApiError::not_found(parts.method.as_str(), parts.uri.path()).into_response(),
-    }
+    let upgraded = websocket::accept(server, &mut request);
+    upgraded.unwrap_or_else(|| ApiError::not_found(request.method().as_str(), request.uri().path()).into_response())
 }
 
 async fn allow_any_origin(mut response: Response) -> Response {

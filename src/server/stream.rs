@@ -117,7 +117,8 @@ impl Stream {
                 break;
             }
             match live.watch.due(now, |changes| live.session.wants(changes)) {
-                Due::Close => self.live = None,
+                // The hub counts us until the transport has said goodbye, so that a drain waits for that.
+                Due::Close => return Ok(false),
                 Due::Nothing(until) if !live.session.is_downloading() => {
                     self.out = Vec::new();
                     let until = self.expiry.next_at().min(until.unwrap_or(self.expiry.next_at()));

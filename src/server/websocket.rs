@@ -6,11 +6,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
+use axum::body::Body;
+use axum::extract::Request;
 use axum::response::Response;
 use bytes::Bytes;
-use futures_util::SinkExt;
+use futures_util::{SinkExt, StreamExt};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame as WebSocketFrame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{self, Message};
 
 use super::Server;
 use super::http::{FIRST_REQUEST, MAX_HEAD, STALL};
@@ -24,28 +34,36 @@ const SILENCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_se
 /// How long the client gets to read our last frame and close first.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-pub fn accept(server: Arc<Server>, upgrade: WebSocketUpgrade) -> Response {
-    let limit = server.body_limit() + MAX_HEAD;
-    let upgrade = upgrade.read_buffer_size(1 << 10).max_message_size(limit).max_frame_size(limit);
-    upgrade.on_upgrade(|socket| async move {
+/// `None` if the request is not a WebSocket upgrade.
+pub fn accept(server: Arc<Server>, request: &mut Request) -> Option<Response> {
+    let response = create_response_with_body(request, Body::empty).ok()?;
+    let upgrading = hyper::upgrade::on(request);
+    let limit = Some(server.body_limit() + MAX_HEAD);
+    let config = WebSocketConfig::default().read_buffer_size(1 << 10).max_message_size(limit).max_frame_size(limit);
+    tokio::spawn(async move {
+        let Ok(upgraded) = upgrading.await else { return };
+        let socket = WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Server, Some(config)).await;
         let mut peer = Peer { socket, silence: FIRST_REQUEST, heard_at: Instant::now(), stream: 0, credit: 0 };
-        let last_frame = match peer.serve(server).await {
-            Ok(()) => rsocket::complete(peer.stream),
+        let refusal = match peer.serve(server).await {
+            Ok(()) => None,
             Err(End::Gone) => return,
-            Err(End::Refused(ErrorCode::Application, error)) => {
-                rsocket::error(peer.stream, ErrorCode::Application, &error.to_string())
+            Err(End::Refused(code, error)) => {
+                let stream = if code == ErrorCode::Application { peer.stream } else { 0 };
+                Some(rsocket::error(stream, code, &error.to_string()))
             }
-            Err(End::Refused(code, error)) => rsocket::error(0, code, &error.to_string()),
         };
         let farewell = async {
-            peer.send(last_frame).await?;
-            while let Some(Ok(_)) = peer.socket.recv().await {}
+            if let Some(refusal) = refusal {
+                peer.send(refusal).await?;
+            }
+            while let Some(Ok(_)) = peer.socket.next().await {}
             Ok::<_, End>(())
         };
         if timeout(FAREWELL, farewell).await.is_err() {
-            let _ = timeout(FAREWELL, peer.socket.close()).await;
+            let _ = timeout(FAREWELL, peer.socket.close(None)).await;
         }
-    })
+    });
+    Some(response)
 }
 
 enum End {
@@ -68,14 +86,14 @@ impl End {
     }
 }
 
-impl From<axum::Error> for End {
-    fn from(_: axum::Error) -> Self {
+impl From<tungstenite::Error> for End {
+    fn from(_: tungstenite::Error) -> Self {
         Self::Gone
     }
 }
 
 struct Peer {
-    socket: WebSocket,
+    socket: WebSocketStream<TokioIo<Upgraded>>,
     silence: Duration,
     heard_at: Instant,
     /// 0 until the request has come.
@@ -92,12 +110,9 @@ impl Peer {
                 biased;
                 message = self.receive() => self.take(&message?).await?,
                 more = stream.advance() => {
-                    if !more.map_err(End::stream)? {
-                        return Ok(());
-                    }
-                    match timeout_at(stream.deadline(), self.send_lines(stream.lines())).await {
-                        Ok(sent) => sent?,
-                        Err(_) => return Ok(()),
+                    let more = more.map_err(End::stream)?;
+                    if !more || !self.send_lines(stream.lines(), stream.deadline()).await? {
+                        return self.send(rsocket::complete(self.stream)).await;
                     }
                 }
             }
@@ -144,18 +159,31 @@ impl Peer {
         }
     }
 
-    async fn send_lines(&mut self, lines: &[u8]) -> Result<(), End> {
-        for line in protocol::bson_lines(lines) {
-            if self.credit == 0 {
-                self.socket.flush().await?;
-                let starved = || End::breach(format!("No credit was given for {STALL:?}"));
-                timeout(STALL, self.await_credit()).await.map_err(|_| starved())??;
+    /// `false` if credit for them all did not come in time.
+    async fn send_lines(&mut self, lines: &[u8], deadline: Instant) -> Result<bool, End> {
+        let mut lines = protocol::bson_lines(lines).peekable();
+        while lines.peek().is_some() {
+            let Ok(credited) = timeout_at(deadline.min(Instant::now() + STALL), self.await_credit()).await else {
+                return Ok(false);
+            };
+            credited?;
+            let mut frames = Vec::new();
+            for line in lines.by_ref().take(self.credit as usize) {
+                self.credit -= 1;
+                let payload = rsocket::payload(self.stream, line);
+                WebSocketFrame::message(payload, OpCode::Data(Data::Binary), true).format(&mut frames)?;
             }
-            self.credit -= 1;
-            self.socket.feed(Message::binary(rsocket::payload(self.stream, line))).await?;
-            metrics::server().sent_bytes_total.inc_by(line.len() as u64);
+            timeout_at(deadline, self.send_framed(&frames)).await.map_err(|_| End::Gone)??;
         }
-        Ok(self.socket.flush().await?)
+        Ok(true)
+    }
+
+    /// Writes past the WebSocket's own buffer, which would keep the size of the largest line for good.
+    async fn send_framed(&mut self, frames: &[u8]) -> Result<(), tungstenite::Error> {
+        self.socket.flush().await?;
+        self.socket.get_mut().write_all(frames).await?;
+        metrics::server().sent_bytes_total.inc_by(frames.len() as u64);
+        Ok(self.socket.get_mut().flush().await?)
     }
 
     async fn await_credit(&mut self) -> Result<(), End> {
@@ -174,7 +202,7 @@ impl Peer {
             }
             Frame::Keepalive { respond: true, data } => self.send(rsocket::keepalive_reply(data)).await?,
             Frame::Cancel { stream } if stream == self.stream || stream == 0 => {
-                self.socket.close().await?;
+                self.socket.close(None).await?;
                 return Err(End::Gone);
             }
             Frame::RequestStream { stream, .. } | Frame::OtherRequest { stream } => {
@@ -190,7 +218,7 @@ impl Peer {
     /// The next RSocket frame. Cancel safe.
     async fn receive(&mut self) -> Result<Bytes, End> {
         loop {
-            match timeout_at(self.heard_at + self.silence, self.socket.recv()).await {
+            match timeout_at(self.heard_at + self.silence, self.socket.next()).await {
                 Ok(Some(Ok(Message::Binary(message)))) => {
                     self.heard_at = Instant::now();
                     return Ok(message);

@@ -101,7 +101,7 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, stop
     let _ = timeout(LAST_REQUESTS, requests.wait()).await;
 }
 
-/// Serves requests until the connection ends, or until a response takes its socket.
+/// Serves requests until the connection ends or a response takes its socket. Returns what is left to do.
 async fn connection(
     stream: TcpStream,
     router: Router,
@@ -140,7 +140,13 @@ async fn connection(
             Poll::Pending => handover.lock().take().map_or(Poll::Pending, |handover| Poll::Ready(Some(handover))),
         });
         tokio::select! {
-            handover = served => return Some(handover?.start(serving.into_parts()?.io.into_inner())),
+            handover = served => {
+                let socket = serving.into_parts()?.io.into_inner();
+                match handover {
+                    Some(handover) => return Some(handover.start(socket)),
+                    None => return Some(Box::pin(socket.linger())),
+                }
+            }
             () = stop.cancelled(), if !stopping => {
                 stopping = true;
                 Pin::new(&mut serving).graceful_shutdown();

@@ -8,11 +8,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
 use super::Tls;
+
+const LINGER: Duration = Duration::from_secs(5);
 
 trait Transport: AsyncRead + AsyncWrite + Send {}
 
@@ -36,6 +38,16 @@ impl Socket {
             None => Box::pin(stream),
         };
         Ok(Self { transport, stall, stalled: None })
+    }
+
+    /// Ends our side, and reads on for a while. Closing on unread input resets the connection, so a client
+    /// that is still sending its request would never see why it was refused.
+    pub async fn linger(mut self) {
+        let discard = async {
+            self.shutdown().await?;
+            tokio::io::copy(&mut self, &mut tokio::io::sink()).await
+        };
+        let _ = tokio::time::timeout(LINGER, discard).await;
     }
 
     fn guard<T>(&mut self, context: &mut Context<'_>, poll: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
@@ -93,7 +105,6 @@ impl AsyncWrite for Socket {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::AsyncWriteExt;
     use tokio::net::TcpListener;
 
     use super::*;

@@ -266,7 +266,8 @@ async fn a_drain_ends_open_streams_and_refuses_new_ones() {
     let _log = active(&rig);
     let mut ann = rig.connect("ann").await;
     ann.sync().await;
-    assert_eq!(tokio::join!(rig.server.drain(), ann.stream.advance()).1, Ok(false));
+    let mut stream = ann.stream;
+    assert_eq!(tokio::join!(rig.server.drain(), async move { stream.advance().await }).1, Ok(false));
     assert_eq!(rig.server.connections(), 0);
     assert_eq!(rig.resume("ann", json!({}), Replica::default()).await.err().unwrap().status, 503);
 }
