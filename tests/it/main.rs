@@ -7,3 +7,4 @@ pub mod support;
 mod client;
 mod harness;
 mod redeploy;
+mod serving;

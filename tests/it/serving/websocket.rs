@@ -1,0 +1,139 @@
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::{self, Message, WebSocket};
+
+use super::wire::{Lines, connect, from_bson};
+use super::*;
+use crate::support::replica::Replica;
+use crate::support::token::unix_seconds;
+
+const SETUP: u16 = 0x0500;
+const REQUEST_STREAM: u16 = 0x1900;
+const REQUEST_N: u16 = 0x2000;
+const CANCEL: u16 = 0x2400;
+const KEEPALIVE: u16 = 0x0c80;
+const KEEPALIVE_REPLY: u16 = 0x0c00;
+const NEXT: u16 = 0x2820;
+const COMPLETE: u16 = 0x2840;
+const ERROR: u16 = 0x2c00;
+
+pub struct RSocket(WebSocket<TcpStream>);
+
+impl RSocket {
+    fn connect(service: &Service, path: &str) -> Self {
+        Self(tungstenite::client(format!("ws://127.0.0.1:{}{path}", service.port()), connect(service)).unwrap().0)
+    }
+
+    /// With credit for one line.
+    pub fn open(service: &Service, token: &str, request: &Value) -> Self {
+        let mut this = Self::connect(service, "/sync/stream");
+        this.setup("application/json", 90_000, json!({"token": format!("Token {token}")}).to_string().as_bytes());
+        this.request(br#"{"path":"/sync/stream"}"#, request.to_string().as_bytes());
+        this
+    }
+
+    fn setup(&mut self, mime: &str, lifetime_ms: u32, metadata: &[u8]) {
+        let mime = [&[mime.len() as u8], mime.as_bytes()].concat();
+        let times = [20_000, lifetime_ms].map(u32::to_be_bytes).concat();
+        self.send(
+            0,
+            SETUP,
+            &[&[0, 1, 0, 0], &times, &mime, &mime, &(metadata.len() as u32).to_be_bytes()[1..], metadata],
+        );
+    }
+
+    fn request(&mut self, metadata: &[u8], data: &[u8]) {
+        self.send(1, REQUEST_STREAM, &[&[0, 0, 0, 1], &(metadata.len() as u32).to_be_bytes()[1..], metadata, data]);
+    }
+
+    fn send(&mut self, stream: u32, head: u16, rest: &[&[u8]]) {
+        let frame = [&stream.to_be_bytes()[..], &head.to_be_bytes(), &rest.concat()].concat();
+        self.0.send(Message::binary(frame)).unwrap();
+    }
+
+    fn receive(&mut self) -> (u8, u16, Vec<u8>) {
+        let frame = self.0.read().unwrap().into_data();
+        (frame[3], u16::from_be_bytes([frame[4], frame[5]]), frame[6..].to_vec())
+    }
+
+    /// The stream, the RSocket code and our code of the next error.
+    pub fn error(&mut self) -> (u8, u16, String) {
+        let (stream, _, rest) = std::iter::repeat_with(|| self.receive()).find(|frame| frame.1 == ERROR).unwrap();
+        (stream, u16::from_be_bytes([rest[2], rest[3]]), String::from_utf8_lossy(&rest[4..17]).into())
+    }
+}
+
+impl Lines for RSocket {
+    fn line(&mut self) -> Option<Value> {
+        match self.receive() {
+            (1, NEXT, line) => {
+                self.send(1, REQUEST_N, &[&[0, 0, 0, 1]]);
+                Some(from_bson(&line))
+            }
+            (1, COMPLETE, _) => None,
+            (stream, head, rest) => panic!("frame {head:x} on {stream}: {}", String::from_utf8_lossy(&rest)),
+        }
+    }
+}
+
+#[test]
+fn lines_flow_only_against_credit_while_keepalives_are_answered() {
+    let (mut service, pg) = start(json!({}));
+    let (mut ann, mut replica) = (RSocket::open(&service, &token("ann"), &json!({})), Replica::default());
+    let (_, head, checkpoint) = ann.receive();
+    assert_eq!(head, NEXT);
+    replica.apply(&from_bson(&checkpoint)).unwrap();
+    for echo in [b"one", b"two"] {
+        ann.send(0, KEEPALIVE, &[&[0; 8], echo]);
+        assert_eq!(ann.receive(), (0, KEEPALIVE_REPLY, [&[0; 8][..], echo].concat()));
+    }
+    ann.send(1, REQUEST_N, &[&[0, 0, 0, 1]]);
+    assert_eq!(ann.sync(&mut replica, |_| true).row("notes", "a")["body"], AWKWARD);
+    add_big_notes(&pg, 0..500);
+    pg.sql().run("INSERT INTO members (team, person) VALUES (9, 'ann')");
+    ann.sync(&mut replica, |at| at.ids("notes").len() == 501);
+
+    // Older SDKs write BSON, and others upgrade on another path.
+    let mut old = RSocket::connect(&service, "/");
+    old.setup("application/bson", 90_000, bson::rawdoc! {"token": format!("Bearer {}", token("bo"))}.as_bytes());
+    let request = bson::rawdoc! {"streams": {"subscriptions": [{"stream": "picked", "parameters": {"teams": [2]}}]}};
+    old.request(bson::rawdoc! {"path": "/sync/stream"}.as_bytes(), request.as_bytes());
+    assert_eq!(old.sync(&mut Replica::default(), |_| true).ids("notes"), ["b"]);
+    old.send(1, CANCEL, &[]);
+    eventually_eq("the cancelled stream to end", 1.0, || service.metric("slotcar_connections", &[]));
+
+    service.signal(Signal::TERM);
+    assert!(ann.rest().iter().all(|line| line.get("data").is_none()));
+    assert!(service.wait_for_exit().success());
+}
+
+#[test]
+fn refusals_and_expiry_reach_a_websocket() {
+    let (service, _pg) = start(json!({"api": {"parameters": {"max_buckets_per_connection": 2}}}));
+    let expiring = |seconds| token_with(json!({"sub": "ann", "exp": unix_seconds().strict_add_signed(seconds)}));
+    for (token, request, stream, code, ours) in [
+        (expiring(-600), json!({}), 0, 0x003, "[PSYNC_S2103]"),
+        ("nonsense".into(), json!({}), 0, 0x003, "[PSYNC_S2101]"),
+        (token("ann"), json!({"buckets": 7}), 1, 0x201, "[PSYNC_S2001]"),
+        (token("ann"), picking(json!([1, 2, 3])), 1, 0x201, "[PSYNC_S2305]"),
+    ] {
+        assert_eq!(RSocket::open(&service, &token, &request).error(), (stream, code, ours.into()));
+    }
+
+    let mut rude = RSocket::connect(&service, "/sync/stream");
+    rude.request(b"{}", b"{}");
+    assert_eq!(rude.error(), (0, 0x001, "[PSYNC_S2001]".into()));
+    let credentials = json!({"token": format!("Token {}", token("ann"))}).to_string();
+    let [mut lost, mut silent] = [("/elsewhere", 90_000), ("/sync/stream", 1000)].map(|(path, lifetime_ms)| {
+        let mut socket = RSocket::connect(&service, "/sync/stream");
+        socket.setup("application/json", lifetime_ms, credentials.as_bytes());
+        socket.request(json!({"path": path}).to_string().as_bytes(), b"{}");
+        socket
+    });
+    assert_eq!(lost.error(), (1, 0x201, "[PSYNC_S2002]".into()));
+    assert_eq!(silent.error(), (0, 0x101, "[PSYNC_S2001]".into()));
+
+    let lines = RSocket::open(&service, &expiring(2), &json!({})).rest();
+    assert_eq!(lines.last(), Some(&json!({"token_expires_in": 0})));
+}
