@@ -109,11 +109,8 @@ impl Config {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String, ConfigError> {
-    // One byte more than the decoder takes, so that it reports the limit.
-    let most = 4 * yaml::MAX_BYTES as u64 + 1;
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(most).read_to_end(&mut bytes))
+    let bytes = File::open(path)
+        .and_then(yaml::read)
         .map_err(|cause| ConfigError::Unreadable { path: path.to_owned(), cause })?;
     yaml::decode(&bytes).map_err(|error| ConfigError::at(&path.display().to_string(), &error))
 }

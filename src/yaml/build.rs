@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
-use super::{Error, Kind, MAX_BYTES, MAX_COPIED, MAX_DEPTH, NODE_COST, Node, Scalar, decode};
+use super::{Error, Kind, MAX_BYTES, MAX_COPIED, MAX_DEPTH, NODE_COST, Node, Scalar, decode, surrogates};
 
 /// Parses one document. An empty one is a null node.
 pub fn load(text: &str) -> Result<Node, Error> {
@@ -17,13 +17,10 @@ pub fn load(text: &str) -> Result<Node, Error> {
     refuse_stray_characters(text)?;
     let body = text.trim_start_matches('\u{feff}');
     let mark = text.len() - body.len();
-    let mut builder = Builder {
-        text,
-        offsets: body.char_indices().map(|(offset, _)| mark + offset).collect(),
-        parser: Parser::new_from_str(body),
-        anchors: HashMap::new(),
-        copied: 0,
-    };
+    let (offsets, body): (_, String) =
+        surrogates::join_pairs(body).into_iter().map(|(offset, character)| (mark + offset, character)).unzip();
+    let mut builder =
+        Builder { text, offsets, parser: Parser::new_from_str(&body), anchors: HashMap::new(), copied: 0 };
     let mut root = Node { kind: Kind::Scalar(String::new(), Scalar::Null), tag: None, span: 0..0 };
     loop {
         match builder.next()? {

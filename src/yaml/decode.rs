@@ -2,11 +2,23 @@
 //!
 //! Invariant: no byte is guessed at or dropped. A name read wrongly would match the wrong rows.
 
+use std::io::{self, Read};
+
 use super::{Error, MAX_BYTES};
+
+/// The size of the largest file in the widest encoding.
+const MAX_ENCODED_BYTES: usize = 4 * MAX_BYTES;
+
+/// Stops one byte past what [`decode`] takes, since a path may name something endless.
+pub fn read(file: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(MAX_ENCODED_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
 
 /// Reads UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Every line then ends in `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    if bytes.len() > 4 * MAX_BYTES {
+    if bytes.len() > MAX_ENCODED_BYTES {
         return Err(too_large());
     }
     // YAML's own rule: without a mark, the first character is ASCII, so its zero bytes tell.

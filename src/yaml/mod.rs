@@ -5,16 +5,18 @@
 
 mod build;
 mod decode;
+mod surrogates;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
 pub use build::load;
-pub use decode::decode;
+pub use decode::{decode, read};
 
 /// The size of the largest file, as UTF-8.
 pub const MAX_BYTES: usize = 1 << 20;
+
 /// How deeply lists and mappings may nest.
 const MAX_DEPTH: usize = 64;
 /// How much aliases may copy in all, counting [`NODE_COST`] for each node besides its text.

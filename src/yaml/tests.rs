@@ -48,6 +48,15 @@ fn aliases_expand_and_own_keys_beat_merged_ones() {
 }
 
 #[test]
+fn json_loads_with_tabs_and_escaped_surrogates() {
+    let text = "{\n\t\"a\":\t\"\\ud83c\\uDFC1\\\\ud83c\",\n\t\"b\": [\n\t\t'\\ud83c\\udfc1'\n\t],\n\t\"c\":\t7\n}";
+    let root = load(text).unwrap();
+    assert_eq!(root.get("a").unwrap().as_str(), Some(r"🏁\ud83c"));
+    assert_eq!(root.get("b").unwrap().as_list().unwrap()[0].as_str(), Some(r"\ud83c\udfc1"));
+    assert_eq!(&text[root.get("c").unwrap().span.clone()], "7");
+}
+
+#[test]
 fn mistakes_are_named() {
     assert!(refusal("a: 1\na: 2").starts_with("line 2, column 1: duplicate key `a`"));
     assert!(refusal("a: 1\n---\nb: 2").contains("second document"));
@@ -79,7 +88,8 @@ fn near_names_are_suggested_and_far_ones_are_not() {
 #[test]
 fn random_input_never_panics() {
     let mut random = fastrand::Rng::with_seed(1);
-    let pieces: Vec<&str> = "a~é~: ~\n~  ~- ~&a ~*a~<<~[~]~{~}~,~|~>-~'~\"~\\~!e ~#~? ~---~\t~%".split('~').collect();
+    let pieces: Vec<&str> =
+        "a~é~: ~\n~  ~- ~&a ~*a~<<~[~]~{~}~,~|~>-~'~\"~\\~!e ~#~? ~---~\\ud83c~\\udfc1~\t~%".split('~').collect();
     for _ in 0..5000 {
         let text: String = (0..random.usize(..16)).map(|_| pieces[random.usize(..pieces.len())]).collect();
         fuzz(text.as_bytes());
