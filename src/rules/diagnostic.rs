@@ -5,7 +5,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 use serde::Serialize;
 
 use crate::yaml::line_and_column;
@@ -23,6 +23,7 @@ pub struct Diagnostic {
     pub message: String,
     /// What to do about it.
     pub hint: Option<String>,
+    /// `0..0` for a finding about the whole file.
     pub span: Range<usize>,
     /// Where the span starts, from 1.
     pub line: usize,
@@ -45,12 +46,14 @@ impl Diagnostic {
     pub fn render(&self, path: &str, source: &str) -> String {
         let level = if self.is_error() { Level::ERROR } else { Level::WARNING };
         let mut group = Group::with_title(level.primary_title(&self.message));
-        if let Some((before, after)) = source.split_at_checked(self.span.start) {
+        if let Some((before, after)) = source.split_at_checked(self.span.start).filter(|_| self.span != (0..0)) {
             let lead = before.rsplit('\n').next().unwrap_or(before).trim_start_matches('\u{feff}').len();
             let rest = after.lines().next().unwrap_or_default().len();
             let line = &source[before.len() - lead..before.len() + rest];
             let underline = AnnotationKind::Primary.span(lead..lead + self.span.len().min(rest));
             group = group.element(Snippet::source(line).line_start(self.line).path(path).annotation(underline));
+        } else {
+            group = group.element(Origin::path(path).line(self.line).char_column(self.column));
         }
         let group = group.elements(self.hint.iter().map(|hint| Level::HELP.message(hint)));
         Renderer::plain().render(&[group])

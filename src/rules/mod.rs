@@ -106,3 +106,15 @@ impl Rules {
         resolve::resolve(&self.plan, request, lookups, limits)
     }
 }
+
+/// Compiles `data`, and renders what is said about it.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    let diagnostics = match Rules::compile(&text) {
+        Ok(rules) => Diagnostics(rules.warnings),
+        Err(diagnostics) => diagnostics,
+    };
+    assert!(diagnostics.iter().all(|diagnostic| text.get(diagnostic.span.clone()).is_some()));
+    diagnostics.render("fuzz.yaml", &text);
+}

@@ -99,7 +99,8 @@ impl Lowering<'_> {
             }
         }
         let all = |branch: &Branch| {
-            let filters: Vec<_> = branch.iter().flat_map(|term| term.sides()).map(|filter| self.copy(filter, span)).collect();
+            let filters: Vec<_> =
+                branch.iter().flat_map(|term| term.sides()).map(|filter| self.copy(filter, span)).collect();
             <[_; 1]>::try_from(filters).map_or_else(|filters| Expr::Call(Function::And, filters), |[filter]| filter)
         };
         let merged = groups.into_iter().flat_map(|(_, group)| match group.len() {

@@ -9,14 +9,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::document::{Body, Cte, Definition, Document, Options};
 use super::logical::{Branch, Condition, Logical, Sources, Term, Var, weight};
 use super::nulls;
-use super::planner::{self, Goal, MAX_JOINED, Planned};
+use super::planner::{self, Goal, MAX_EQUALITIES, Planned};
 use super::query::Query;
 use super::report::{Place, Report, suggest};
 use super::scope::{Dialect, Lowering};
 use crate::rules::TableReference;
 use crate::rules::expr::{Expr, Function};
-use crate::rules::plan::{Id, Input, Plan, Relation, Route, RowRule, Stream, Walk};
+use crate::rules::plan::{Id, Input, Output, OutputColumn, Plan, Relation, Route, RowRule, Stream, Walk};
 use crate::rules::resolve::LOWEST_PRIORITY;
+use crate::rules::sql::MAX_JOINED;
 
 /// The most ways in which one stream may be partitioned.
 const MAX_WALKS: usize = 100;
@@ -86,13 +87,25 @@ impl Builder<'_> {
     }
 
     /// Pays for planning a branch, which copies all that it reads.
-    fn afford(&self, query: &Query, sources: &Sources, branch: &Branch) -> bool {
+    fn afford(&self, query: &Query, sources: &Sources, branch: &Branch, values: &[&Logical]) -> bool {
         let cost = |expr| {
             weight(expr) + sources.loops(expr).iter().map(|each| weight(&sources.each[*each].json)).sum::<usize>()
         };
-        let overhead = query.text.len() / 32 + 1;
-        self.report.spend(overhead, || query.whole())
-            && branch.iter().flat_map(|term| term.sides()).all(|expr| self.report.spend(cost(expr), || query.whole()))
+        self.report.spend(1, || query.whole())
+            && branch
+                .iter()
+                .flat_map(|term| term.sides())
+                .chain(values.iter().copied())
+                .all(|expr| self.report.spend(cost(expr), || query.whole()))
+    }
+
+    /// A copy of `output` for one more branch.
+    fn copy(&self, query: &Query, output: &Output) -> Option<Output> {
+        let cost = |column: &OutputColumn<_>| match column {
+            OutputColumn::Named(name, expr) => name.len() / 32 + weight(expr),
+            OutputColumn::All | OutputColumn::Remaining => 1,
+        };
+        self.report.spend(output.columns.iter().map(cost).sum(), || query.whole()).then(|| output.clone())
     }
 
     fn branch(
@@ -103,7 +116,8 @@ impl Builder<'_> {
         branch: &Branch,
         goal: &Goal<'_>,
     ) -> Option<Planned> {
-        if !self.afford(query, sources, branch) {
+        let values = if let Goal::Values { values, .. } = goal { &values[..] } else { &[] };
+        if !self.afford(query, sources, branch, values) {
             return None;
         }
         let Some(mut planned) = planner::plan(sources, branch, goal) else {
@@ -123,7 +137,8 @@ impl Builder<'_> {
     }
 
     fn too_many_sources(&self, query: &Query) {
-        let message = format!("the query joins more than the limit of {MAX_JOINED} tables and arrays");
+        let message =
+            format!("a query is limited to joining {MAX_JOINED} tables and arrays on {MAX_EQUALITIES} values");
         self.report.error(query.whole(), message, "split it into simpler queries");
     }
 
@@ -141,8 +156,9 @@ impl Builder<'_> {
             for branch in &condition {
                 let planned = self.branch(definition, query, &sources, branch, &Goal::Rows(table));
                 let Some(Planned { walk, rows: Some(scan), .. }) = planned else { break };
+                let Some(output) = self.copy(query, &output) else { break };
                 let table = sources.tables[table].reference.table.clone();
-                walks.entry(walk).or_default().insert(RowRule { table, scan, output: output.clone() });
+                walks.entry(walk).or_default().insert(RowRule { table, scan, output });
             }
         }
         if walks.len() > MAX_WALKS {
@@ -211,13 +227,13 @@ impl Builder<'_> {
         let (names, table) = (names?, &sources.tables[0].reference.table);
         let mut rules = Vec::new();
         for branch in &condition {
-            self.afford(query, &sources, branch).then_some(())?;
+            self.afford(query, &sources, branch, &[]).then_some(())?;
             let (filters, key) = self.partition(query, branch, names)?;
             let scan = planner::scan(&sources, &filters, &key, &[], &[], planner::field);
             if scan.each.len() >= MAX_JOINED {
                 self.too_many_sources(query);
             }
-            rules.push(RowRule { table: table.clone(), scan, output: output.clone() });
+            rules.push(RowRule { table: table.clone(), scan, output: self.copy(query, &output)? });
         }
         Some(rules)
     }

@@ -11,6 +11,7 @@ use crate::rules::sql::{From, Source};
 use crate::value::ValueOptions;
 use crate::yaml::{self, Node};
 
+const MAX_CTES: usize = 1000;
 const DANGEROUS: &str = "accept_potentially_dangerous_queries";
 
 pub struct Document {
@@ -206,11 +207,14 @@ impl Reader<'_> {
     fn ctes(&self, fields: &Fields<'_>, options: Options) -> Vec<Cte> {
         self.needs_edition_3(fields, "with", options);
         let entries = fields.get("with").map_or(&[][..], |node| self.entries(node));
+        if let Some((name, _)) = entries.get(MAX_CTES) {
+            self.report.error(name.span.clone(), format!("`with` is limited to {MAX_CTES} CTEs"), "remove some");
+        }
         let cte = |(name, node): &(Node, Node)| Cte {
             name: name.text().unwrap_or_default().to_owned(),
             query: Query::parse(node, self.report),
         };
-        entries.iter().map(cte).collect()
+        entries.iter().take(MAX_CTES).map(cte).collect()
     }
 
     fn queries(&self, node: &Node) -> Vec<Option<Query>> {

@@ -116,12 +116,8 @@ impl Sources {
 }
 
 /// What a copy of `expr` costs, in terms.
-pub fn weight(expr: &Logical) -> usize {
-    let text = |node: &Logical| match node {
-        Expr::Literal(Literal::Text(text)) | Expr::Var(Var::Field(_, Field::Column(text))) => text.len(),
-        _ => 0,
-    };
-    expr.nodes().map(|node| 1 + text(node) / 32).sum()
+pub fn weight<V>(expr: &Expr<V>) -> usize {
+    expr.nodes().map(|node| if let Expr::Literal(Literal::Text(text)) = node { 1 + text.len() / 32 } else { 1 }).sum()
 }
 
 /// Evaluates an expression whose origin is [`Origin::Constant`].
@@ -132,5 +128,6 @@ pub fn constant<T>(expr: &Logical, read: impl FnOnce(&Value<'_>) -> T) -> Result
             Value::Null
         }
     }
-    expr.eval(&Context { row: &Nothing, elements: &[], fuel: &Fuel::new(0) }).map(|value| read(&value))
+    expr.eval(&Context { row: &Nothing, elements: &[], fuel: &Fuel::new(64 + 8 * weight(expr)) })
+        .map(|value| read(&value))
 }

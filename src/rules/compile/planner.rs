@@ -12,9 +12,10 @@ use super::logical::{Branch, Logical, Origin, Sources, Term, Var};
 use crate::rules::expr::{Expr, Function};
 use crate::rules::plan::{Field, Id, Input, LookupRule, Relation, Step, Walk};
 use crate::rules::scan::{Each, Scan};
+use crate::rules::sql::MAX_JOINED;
 
-/// The most tables and arrays in one branch.
-pub const MAX_JOINED: usize = 64;
+/// The most equalities between sources in one branch.
+pub const MAX_EQUALITIES: usize = 256;
 
 /// What is evaluated together: one relation of the join.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +69,7 @@ impl Classes {
     }
 }
 
-/// Gives `None` if the branch joins more than [`MAX_JOINED`] sources.
+/// Gives `None` if the branch is past [`MAX_JOINED`] or [`MAX_EQUALITIES`].
 pub fn plan(sources: &Sources, branch: &Branch, goal: &Goal<'_>) -> Option<Planned> {
     let (output, wanted, witnesses) = match goal {
         Goal::Rows(table) => (Some(Group::Table(*table)), &[][..], &[][..]),
@@ -86,7 +87,8 @@ pub fn plan(sources: &Sources, branch: &Branch, goal: &Goal<'_>) -> Option<Plann
         (_, None) => Group::Scalars,
     };
     let tables: BTreeSet<_> = everything().map(group_of).filter(|group| matches!(group, Group::Table(_))).collect();
-    if tables.len() + all_loops.len() > MAX_JOINED {
+    let equalities = branch.iter().filter(|term| matches!(***term, Term::Equal(..))).count();
+    if tables.len() + all_loops.len() > MAX_JOINED || equalities > MAX_EQUALITIES {
         return None;
     }
 

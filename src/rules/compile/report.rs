@@ -75,8 +75,9 @@ impl<'a> Report<'a> {
         list.push(Diagnostic::new(severity, self.source, place, message, (!hint.is_empty()).then_some(hint)));
     }
 
+    /// Whether to stop: the file is too big, or no further error would be listed.
     pub fn is_spent(&self) -> bool {
-        self.terms.get() > MAX_TERMS
+        self.terms.get() > MAX_TERMS || self.errors.borrow().len() == MAX_DIAGNOSTICS
     }
 
     /// Pays for `terms` of work, or reports that the file is too big to compile and returns false.
@@ -87,7 +88,10 @@ impl<'a> Report<'a> {
             self.error(place(), message, "each use of a CTE and each branch of an OR is a copy; use fewer of them");
         }
         self.terms.set(total);
-        total <= MAX_TERMS
+        if self.is_spent() {
+            self.note_earlier_error();
+        }
+        !self.is_spent()
     }
 
     pub fn finish(self) -> Diagnostics {

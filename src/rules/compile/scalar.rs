@@ -58,7 +58,7 @@ impl Lowering<'_> {
         let arrow =
             |json, key, as_json| Expr::Call(Function::Arrow { as_json, fixed: true }, vec![json, Expr::text(key)]);
         let input = |input| Expr::Var(Var::Input(input));
-        self.spend(name.len() / 32, span);
+
         match (self.dialect, table) {
             (Dialect::Data, Some("bucket")) => Expr::Var(Var::Bucket(name.to_owned())),
             (Dialect::Parameters, Some("token_parameters")) if name == "user_id" => input(Input::UserId),

@@ -160,7 +160,7 @@ impl<'a> Lowering<'a> {
             is_output: false,
             needs_id_column: false,
         };
-        self.spend(1 + (schema.len() + name.len()) / 32, &from.span);
+        self.spend(1, &from.span);
         self.sources.tables.push(Table { reference, alias: from.alias.clone() });
         Binding::Table(self.sources.tables.len() - 1)
     }

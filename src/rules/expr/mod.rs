@@ -65,7 +65,7 @@ pub enum EvalError {
     MalformedGeometry,
     #[error("a LIKE pattern is longer than 1000 bytes or ends in its escape character")]
     LikePattern,
-    #[error("its arrays expand to too many combinations")]
+    #[error("it expands to too many combinations or too much text")]
     TooMuchWork,
 }
 
@@ -73,7 +73,7 @@ pub trait Row<V> {
     fn read(&self, var: &V) -> Value<'_>;
 }
 
-/// Work that may still be done, in units of about one array element or 64 bytes read.
+/// Work that may still be done, in units of about one array element, or 64 bytes read or made.
 #[derive(Debug)]
 pub struct Fuel(Cell<usize>);
 
@@ -150,7 +150,9 @@ impl<V> Expr<V> {
             Expr::Literal(Literal::Integer(integer)) => Ok(Value::Integer(*integer)),
             Expr::Literal(Literal::Real(bits)) => Ok(Value::Real(f64::from_bits(*bits))),
             Expr::Literal(Literal::Text(text)) => Ok(Value::Text(text.as_str().into())),
-            Expr::Call(function, args) => call(*function, args.len(), &|index| args[index].eval(context)),
+            Expr::Call(function, args) => {
+                context.fuel.read(call(*function, args.len(), &|index| args[index].eval(context))?)
+            }
         }
     }
 }

@@ -17,6 +17,10 @@ use super::expr::{Function, Literal};
 /// How deeply expressions and subqueries may nest.
 pub const MAX_DEPTH: usize = 100;
 
+/// The most tables and arrays in one `FROM`, and in one branch with all its subqueries.
+pub const MAX_JOINED: usize = 64;
+const MAX_COLUMNS: usize = 2000;
+
 /// Bytes of the query's text.
 pub type Span = Range<usize>;
 

@@ -5,7 +5,7 @@
 use sqlparser::tokenizer::Token;
 
 use super::tokens::{Parsed, Parser, error};
-use super::{From, Item, Select, Source};
+use super::{From, Item, MAX_COLUMNS, MAX_JOINED, Select, Source};
 
 /// Words that end a select item or a table, and so are not its alias.
 const CLAUSES: &[&str] = &[
@@ -71,6 +71,10 @@ impl Parser<'_> {
                 select.conditions.push(parser.expression()?);
             }
             select.span = parser.since(start);
+            if select.items.len() > MAX_COLUMNS || select.from.len() > MAX_JOINED {
+                let message = format!("a SELECT is limited to {MAX_COLUMNS} columns and {MAX_JOINED} tables");
+                return error(select.span, message, "split it into simpler queries");
+            }
             Ok(select)
         })
     }

@@ -9,6 +9,8 @@ use super::{MAX_DEPTH, Span, SyntaxError};
 
 pub type Parsed<T> = Result<T, SyntaxError>;
 
+const LONGEST_NAME: usize = 255;
+
 /// What word processors and web pages put into pasted text.
 const CURLY_QUOTES: [char; 4] = ['‘', '’', '“', '”'];
 const INVISIBLE: [char; 3] = ['\u{200b}', '\u{2060}', '\u{feff}'];
@@ -135,6 +137,13 @@ impl<'a> Parser<'a> {
             Token::Word(_) => self.word(0),
             _ => return self.unexpected(expected),
         };
+        if name.len() > LONGEST_NAME {
+            return error(
+                self.here(),
+                format!("a name is limited to {LONGEST_NAME} bytes"),
+                "put text in single quotes",
+            );
+        }
         self.advance();
         Ok(name)
     }

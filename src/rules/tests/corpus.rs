@@ -34,3 +34,40 @@ fn every_recorded_case_gives_the_recorded_rows() {
     let failed = cases.iter().filter_map(|case| run(case).err().map(|why| format!("{}: {why}", case["name"])));
     assert_eq!(failed.collect::<Vec<_>>().join("\n"), "");
 }
+
+#[test]
+fn damaged_configs_and_rows_never_panic() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let pieces =
+        "( ) ' \" , . * - NOT OR IN && -> NULL é 🏁 \\ : # | > \n \t bucket.u json_each(x) (SELECT 1) 1e999 &a *a";
+    let pieces: Vec<&str> = pieces.split(' ').collect();
+    let values =
+        ["[1,", "{\"k\":\"\\ud800\"}", "[[],{},null,1e999,-0]", "é🏁", "", "0104000000ffffffff", "9999-12-31 24:00"];
+    for case in cases().iter().cycle().take(1700) {
+        let mut words: Vec<&str> = case["config"].as_str().unwrap().split(' ').collect();
+        for _ in 0..random.usize(..3) {
+            let at = random.usize(words.len() / 2..words.len());
+            match random.u8(..3) {
+                0 => words.insert(at, pieces[random.usize(..pieces.len())]),
+                1 => words[at] = pieces[random.usize(..pieces.len())],
+                _ => words[at] = words[random.usize(..words.len())],
+            }
+        }
+        let config = words.join(" ");
+        fuzz(config.as_bytes());
+        let (Ok(rules), mut tables @ Json::Object(_)) = (Rules::compile(&config), case["tables"].clone()) else {
+            continue;
+        };
+        let rows = tables.as_object_mut().unwrap().values_mut().flat_map(|rows| rows.as_array_mut().unwrap());
+        for cell in rows.flat_map(|row| row.as_object_mut().unwrap().values_mut()) {
+            match random.usize(..4 * values.len()) {
+                0 => *cell = i64::MIN.into(),
+                at if at <= values.len() => *cell = values[at - 1].into(),
+                _ => {}
+            }
+        }
+        for (_, _, data) in Store::load(&rules, &tables).rows(&rules, &request(&case["requests"][0])) {
+            assert!(serde_json::from_str::<Json>(&data).is_ok(), "{config} gives {data}");
+        }
+    }
+}

@@ -1,12 +1,18 @@
 //! Runs rules in process: rows go into a map of buckets and lookups, and requests read from it.
 
+mod buckets;
 mod corpus;
+mod diagnostics;
+mod expressions;
+mod limits;
+mod manual;
+mod sqlite;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use super::*;
 use crate::value::Value;
@@ -94,4 +100,24 @@ fn request(json: &Json) -> Request {
         include_defaults: json["include_defaults"].as_bool().unwrap_or(true),
         subscriptions: json["subscriptions"].as_array().into_iter().flatten().map(subscription).collect(),
     }
+}
+
+/// A config of edition 3 with one automatic stream, `s`.
+fn stream(queries: &[&str]) -> String {
+    json!({"config": {"edition": 3}, "streams": {"s": {"auto_subscribe": true, "queries": queries}}}).to_string()
+}
+
+fn compiled(config: &str) -> Rules {
+    Rules::compile(config).unwrap_or_else(|diagnostics| panic!("{}", diagnostics.render("test.yaml", config)))
+}
+
+fn refusal(config: &str) -> String {
+    Rules::compile(config).map(drop).expect_err("the config is refused").to_string()
+}
+
+/// The ids that `asked` gets, joined by spaces.
+fn ids(config: &str, tables: &Json, asked: Json) -> String {
+    let rules = compiled(config);
+    let rows = Store::load(&rules, tables).rows(&rules, &request(&asked));
+    rows.into_iter().map(|(_, id, _)| id).collect::<Vec<_>>().join(" ")
 }
