@@ -14,6 +14,7 @@ mod doctor;
 mod run;
 mod slots;
 mod tail;
+mod validate;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -39,7 +40,7 @@ enum Command {
 
     // Serve(serve::Args),
 
-    // Validate(validate::Args),
+    Validate(validate::Args),
 
     Doctor(doctor::Args),
 
@@ -68,7 +69,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Serve(args) => serve::run(args),
 
-        // Command::Validate(args) => validate::run(args),
+        Command::Validate(args) => validate::run(args),
 
         Command::Doctor(args) => doctor::run(args),
 

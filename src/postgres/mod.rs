@@ -10,6 +10,7 @@ pub mod marker;
 pub mod pgoutput;
 pub mod preflight;
 pub mod review;
+pub mod rules_check;
 pub mod slots;
 pub mod values;
 

@@ -6,7 +6,7 @@
 use postgres_protocol::escape::escape_identifier;
 
 use super::{Identity, TableShape};
-use crate::rules::Rules;
+use crate::rules::{Rules, TablePattern};
 use crate::telemetry::status::Problem;
 
 pub struct Setting<'a> {
@@ -20,17 +20,22 @@ pub struct Setting<'a> {
 pub fn tables(rules: &Rules, tables: &[TableShape], setting: &Setting) -> Vec<Problem> {
     let unmatched =
         rules.tables().iter().filter(|pattern| tables.iter().all(|table| pattern.pick(&table.names).is_none()));
-    let absent = unmatched.map(|pattern| {
-        Problem::warning(
-            format!("the rules read {pattern}, and no table with rows of its own has that name"),
-            "Create the table, or correct the name. Views cannot be replicated.",
-        )
-    });
-    absent.chain(tables.iter().flat_map(|shape| table(rules, shape, setting))).collect()
+    let mut problems: Vec<_> = unmatched.map(absent).collect();
+    for (shape, plan) in tables.iter().filter_map(|shape| Some((shape, shape.bind(rules)?))) {
+        problems.extend(table(shape, setting));
+        problems.extend(plan.missing_columns().iter().map(|column| missing_column(shape, column)));
+    }
+    problems
 }
 
-fn table(rules: &Rules, shape: &TableShape, setting: &Setting) -> Vec<Problem> {
-    let Some(plan) = shape.bind(rules) else { return Vec::new() };
+pub(super) fn absent(pattern: &TablePattern) -> Problem {
+    Problem::warning(
+        format!("the rules read {pattern}, and no table with rows of its own has that name"),
+        "Create the table, or correct the name. Views cannot be replicated.",
+    )
+}
+
+pub(super) fn table(shape: &TableShape, setting: &Setting) -> Vec<Problem> {
     let (name, role) = (shape.quoted_name(), escape_identifier(setting.role));
     let mut problems = Vec::new();
     if shape.unlogged {
@@ -70,18 +75,17 @@ fn table(rules: &Rules, shape: &TableShape, setting: &Setting) -> Vec<Problem> {
         )),
         Identity::Full | Identity::Key => {}
     }
-    for column in plan.missing_columns() {
-        let message = format!("the rules read column {} of {name}", escape_identifier(column));
-        problems.push(match shape.unstreamed.contains(column) {
-            true => Problem::warning(
-                message + ", which Postgres does not stream, so they see NULL",
-                "Add it to the publication's column list. A generated column needs Postgres 18 and \
-                 publish_generated_columns = stored, or its expression in the rules.",
-            ),
-            false => {
-                Problem::warning(message + ", which does not exist, so they see NULL", "Add it, or correct the name.")
-            }
-        });
-    }
     problems
+}
+
+pub(super) fn missing_column(shape: &TableShape, column: &str) -> Problem {
+    let message = format!("the rules read column {} of {}", escape_identifier(column), shape.quoted_name());
+    match shape.unstreamed.iter().any(|name| name == column) {
+        true => Problem::warning(
+            message + ", which Postgres does not stream, so they see NULL",
+            "Add it to the publication's column list. A generated column needs Postgres 18 and \
+             publish_generated_columns = stored, or its expression in the rules.",
+        ),
+        false => Problem::warning(message + ", which does not exist, so they see NULL", "Add it, or correct the name."),
+    }
 }

@@ -8,3 +8,4 @@ mod client;
 mod harness;
 mod redeploy;
 mod serving;
+mod validate;
