@@ -12,6 +12,7 @@ mod target;
 mod token;
 mod doctor;
 mod run;
+mod serve;
 mod slots;
 mod tail;
 mod validate;
@@ -38,7 +39,7 @@ enum Command {
 
     // Agent(agent::Args),
 
-    // Serve(serve::Args),
+    Serve(serve::Args),
 
     Validate(validate::Args),
 
@@ -67,7 +68,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Command::Agent(args) => agent::run(args),
 
-        // Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(args),
 
         Command::Validate(args) => validate::run(args),
 

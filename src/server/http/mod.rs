@@ -74,6 +74,9 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, stop
     // The usual soft limit of 1,024 files is far below one for each client.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    if let Ok(address) = listener.local_addr() {
+        tracing::info!("listening on {}://{address}", if tls.is_some() { "https" } else { "http" });
+    }
     // Builds the routes once, rather than for each request.
     let router = router.with_state(());
     let requests = TaskTracker::new();
