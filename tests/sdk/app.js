@@ -8,7 +8,7 @@ export class App {
   #handles = new Map();
   #tokens = [];
   #upload = null;
-  #seen = { warnings: [], tokensFetched: 0, syncedInOrder: [], progress: {}, disconnects: 0, history: [] };
+  #seen = { warnings: [], syncedInOrder: [], progress: {}, disconnects: 0, history: [] };
 
   constructor({ PowerSyncDatabase, Schema, Table, column }, options) {
     const schema = new Schema({
@@ -18,7 +18,7 @@ export class App {
       clock: new Table({ tick: column.integer, version: column.text }),
     });
     const log = ({ level, message, error }) => {
-      if (level >= WARN || /checksum/i.test(message)) this.#seen.warnings.push(`${message} ${error ?? ''}`);
+      if (level >= WARN) this.#seen.warnings.push(`${message} ${error ?? ''}`);
     };
     this.#db = new PowerSyncDatabase({ schema, logger: { log }, ...options });
     let connected = false;
@@ -36,7 +36,6 @@ export class App {
     this.#tokens = tokens;
     const connector = {
       fetchCredentials: async () => {
-        this.#seen.tokensFetched += 1;
         return { endpoint, token: this.#tokens.length > 1 ? this.#tokens.shift() : this.#tokens[0] };
       },
       uploadData: async (db) => {

@@ -133,9 +133,9 @@ fn tokens_are_renewed(transport: &str) {
     let expired = token_with(json!({"sub": "ann", "iat": now - 900, "exp": now - 600}));
     let expiring = token_with(json!({"sub": "ann", "exp": now + 25}));
     // The last token is another user's, so the rows show when it is in use.
+    app.call("watch", json!({"sql": "SELECT DISTINCT owner FROM lists", "tables": ["lists"]}));
     app.connect(&service, &[expired, expiring, token("bob")], over(transport));
-    app.wait_for("SELECT id FROM lists", json!(["secret"]));
-    assert_eq!(app.seen("tokensFetched"), 3);
+    eventually_eq("Ann's lists, then Bob's", json!([["ann"], ["bob"]]), || app.seen("history"));
     pg.sql().run("UPDATE lists SET name = 'Renamed' WHERE id = 'secret'");
     app.wait_for("SELECT name FROM lists", json!(["Renamed"]));
     app.require_no_checksum_warning();

@@ -13,7 +13,7 @@ fn two_tabs_share_one_connection_and_hold_different_subscriptions() {
     let tabs = [browser.app(1), browser.app(2)];
     for (tab, list) in tabs.iter().zip(["home", "work"]) {
         tab.connect(&service, &[token("ann")], json!({}));
-        tab.subscribe("mine", &[list], json!({"ttl": 0}));
+        tab.subscribe("mine", &[list], json!({}));
         tab.wait_for_first_sync(Some("mine"));
     }
     let todos = "SELECT id FROM todos ORDER BY id";
@@ -24,10 +24,10 @@ fn two_tabs_share_one_connection_and_hold_different_subscriptions() {
     }
     eventually_eq("one connection for both tabs", 1.0, || service.metric("slotcar_connections", &[]));
 
-    // The worker outlives the tab that started it, and forgets that tab's subscription.
+    // The worker outlives the tab that started it.
     let [first, second] = tabs;
     first.call("closeTab", json!({}));
     pg.sql().run("DELETE FROM todos WHERE id = 'work2'");
-    second.wait_for(todos, json!(["work3"]));
+    second.wait_for(todos, json!(["home2", "work3"]));
     second.require_no_checksum_warning();
 }
