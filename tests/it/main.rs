@@ -4,6 +4,7 @@
 
 pub mod support;
 
+mod agent;
 mod client;
 mod harness;
 mod redeploy;
