@@ -17,4 +17,4 @@ mod site;
 
 pub use self::core::Intent;
 pub use lifecycle::{Agent, Outcome, Wishes};
-pub use site::{Membership, Site, SiteError};
+pub use site::{Membership, Site};

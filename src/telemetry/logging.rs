@@ -30,8 +30,9 @@ impl Default for Logging {
 
 /// Starts logging. Only the first call in a process has any effect.
 pub fn init(logging: &Logging) {
-    // Dependencies stay quiet at every level: their debug output holds queries and row values.
-    let ours = || EnvFilter::new(format!("error,slotcar={}", logging.level));
+    // Dependencies stay quiet at every level: their debug output holds queries and row values. We report
+    // a broken stream ourselves, with its fix.
+    let ours = || EnvFilter::new(format!("error,pgwire_replication=off,slotcar={}", logging.level));
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| ours());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| AboveBars).log_internal_errors(false);
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
