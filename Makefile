@@ -5,7 +5,7 @@ POSTGRES := postgres$(if $(PG),=$(PG))
 
 NODE_MODULES := tests/sdk/node_modules/.package-lock.json
 
-.PHONY: demo test test-sdk lint lint-rust lint-shell lint-js
+.PHONY: bench demo soak test test-sdk lint lint-rust lint-shell lint-js
 
 demo:
 	scripts/with rust -- cargo build --locked
@@ -17,6 +17,16 @@ test:
 # The tests mostly wait for the SDKs' timers, so they run more at once than there are cores.
 test-sdk: $(NODE_MODULES)
 	scripts/with rust $(POSTGRES) node chromium -- cargo test --locked --test sdk -- --test-threads=4 $(ONLY)
+
+# The harness is unoptimised; what it measures is the release binary. ONLY names the cases.
+bench:
+	scripts/with rust -- cargo build --locked --release
+	SLOTCAR=$(CURDIR)/target/release/slotcar scripts/with rust $(POSTGRES) -- cargo bench --locked --profile dev --bench bench -- $(ONLY)
+
+# `make test` runs the same for 15 seconds.
+SOAK_SECONDS ?= 1200
+soak:
+	SOAK_SECONDS=$(SOAK_SECONDS) scripts/with rust $(POSTGRES) -- cargo test --locked --test it -- --nocapture soak
 
 lint: lint-rust lint-shell lint-js
 

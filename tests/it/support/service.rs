@@ -16,11 +16,12 @@ use super::port::Port;
 use super::postgres::Postgres;
 use super::process::{Finished, Process, Signal, read_log, show_log_on_panic};
 use super::token::{ADMIN_TOKEN, AUDIENCE, jwk, token};
-use super::wait::{eventually, eventually_eq};
+use super::wait::{eventually, eventually_eq, eventually_some};
 
-/// The binary, with none of the caller's settings for it. Finish it with [`Finished::run`].
+/// The binary, or the one at the absolute path in `SLOTCAR`, with none of the caller's settings for it.
+/// Finish it with [`Finished::run`].
 pub fn command() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_slotcar"));
+    let mut command = Command::new(std::env::var_os("SLOTCAR").unwrap_or(env!("CARGO_BIN_EXE_slotcar").into()));
     command.env_clear().env("NO_COLOR", "1");
     command
 }
@@ -262,7 +263,7 @@ impl Service {
     /// The sum of the series with this name whose labels contain each of `labels`, such as `op="insert"`.
     #[track_caller]
     pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
-        let scrape = Http::get(&self.metrics_url()).send().text;
+        let scrape = eventually_some("the metrics port", || Http::get(&self.metrics_url()).try_send().ok()).text;
         let series = scrape.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
         let chosen = series.filter(|line| labels.iter().all(|label| line.contains(label)));
         chosen.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
