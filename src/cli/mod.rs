@@ -3,6 +3,7 @@
 //! Invariant: results go to stdout and everything else to stderr. The exit code is 0 for success,
 //! 1 for a failure and 2 for bad usage.
 
+mod agent;
 mod common;
 mod health;
 mod progress;
@@ -37,7 +38,7 @@ struct Cli {
 enum Command {
     Run(run::Args),
 
-    // Agent(agent::Args),
+    Agent(agent::Args),
 
     Serve(serve::Args),
 
@@ -66,7 +67,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
 
-        // Command::Agent(args) => agent::run(args),
+        Command::Agent(args) => agent::run(args),
 
         Command::Serve(args) => serve::run(args),
 

@@ -1,0 +1,48 @@
+//! `slotcar agent`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::builder::NonEmptyStringValueParser;
+
+use super::{ConfigArg, progress, runtime, stop_on_signals};
+use crate::admin::Admin;
+use crate::agent::{Membership, Site};
+use crate::server::http;
+use crate::{deploy, feed};
+
+/// Replicate one version of the rules, and offer its log to servers
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// The version's name, as the roster and the metrics give it [default: a hash of the rules]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    name: Option<String>,
+    /// A file such as {target: v8, versions: [v7, v8]}, read again as it changes [default: the newest version serves]
+    #[arg(long, value_name = "FILE", requires = "name")]
+    roster: Option<PathBuf>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    let source = config.need_sync_config()?;
+    let rules = deploy::compile_configured(source, &source.read()?).map_err(anyhow::Error::msg)?;
+    runtime()?.block_on(async {
+        let stop = stop_on_signals();
+        let _stop_on_error = stop.clone().drop_guard();
+        let site = Site::open(config.clone(), Membership::Shared)?;
+        let tls = http::Tls::load(&config.tls)?;
+        let listener = http::bind(&config.host, config.port).await?;
+
+        let agent = deploy::start_single(&site, rules, args.name, args.roster, stop.clone())?;
+        let log = feed::endpoint(site.feed.clone(), config.api_tokens.clone());
+        let admin = Admin { config, board: site.board.clone(), server: None, deploys: None, agents: None };
+        admin.start_background(stop.clone()).await?;
+        progress::show(site.board.clone(), stop.clone());
+        tokio::spawn(http::serve(listener, admin.router().merge(log), tls, stop));
+
+        agent.await??;
+        Ok(ExitCode::SUCCESS)
+    })
+}
