@@ -60,3 +60,19 @@ impl LineCache {
         lines.young.insert(range, line);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_found_only_under_its_own_name_and_only_while_it_is_recent() {
+        let range = |n| Range { bucket_hash: 1, after: OpId(0), through: OpId(n), encoding: Encoding::Json };
+        let cache = LineCache::default();
+        for n in 1..=30 {
+            cache.insert(range(n), "mine", &vec![0; GENERATION_BYTES / 10], 1);
+        }
+        assert!(cache.get(&range(30), "mine").is_some() && cache.get(&range(21), "mine").is_some());
+        assert!(cache.get(&range(30), "theirs").is_none() && cache.get(&range(10), "mine").is_none());
+    }
+}

@@ -153,6 +153,30 @@ async fn clients_move_to_a_new_version_on_their_connection_and_never_back_in_tim
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn clients_move_in_turn_and_see_nothing_new_before_theirs_unless_a_write_checkpoint_waits() {
+    let rig = Rig::start();
+    let _blue = active(&rig);
+    rig.serves(1, 10).await;
+    let watch = |n: u32| rig.server.hub.watch(write_checkpoint::client_hash(&n.to_string(), "")).unwrap();
+    let watches: Vec<_> = (0..2000).map(watch).collect();
+    assert!(watches.iter().all(|watch| watch.take().is_some()));
+
+    let (before, mut green) = (Instant::now(), notes(&rig, 2));
+    green.activate(11);
+    green.put("notes", "c", 1, "three").wake("7").commit(12);
+    rig.serves(2, 12).await;
+    let mut turns = BTreeSet::new();
+    for (n, watch) in watches.iter().enumerate() {
+        match watch.due(before, |_| true) {
+            Due::Nothing(Some(turn)) => assert!(turns.insert(turn) && watch.due(turn, |_| false) == Due::Update),
+            due => assert_eq!((n, due), (7, Due::Update)),
+        }
+    }
+    let (took, spread) = (*turns.last().unwrap() - *turns.first().unwrap(), rig.server.config.switch_spread);
+    assert!(turns.len() == 1999 && took <= spread && took > spread * 9 / 10, "{took:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn commits_held_back_for_a_version_that_stalls_are_all_delivered() {
     let rig = Rig::start();
     let mut blue = active(&rig);

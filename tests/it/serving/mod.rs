@@ -3,6 +3,7 @@
 mod auth;
 mod http;
 mod limits;
+mod serve;
 mod websocket;
 mod wire;
 
