@@ -4,8 +4,8 @@
 //! nothing else. Rules with equal ids can share storage, and no request can reach rows through
 //! another stream's bucket that its own stream would not give it.
 //!
-//! The hash is taken over the serialised form, so the names of these types' fields and variants,
-//! and of those in `expr`, are a storage format: renaming one renames buckets.
+//! The hash is taken over the serialised form, so the names and order of the fields and variants
+//! here, in `scan` and in `expr` are a storage format: changing one renames buckets.
 
 use std::collections::{BTreeMap, BTreeSet};
 

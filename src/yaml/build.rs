@@ -49,10 +49,20 @@ fn refuse_stray_characters(text: &str) -> Result<(), Error> {
             '\u{a0}' if indenting => {
                 return Err(Error::at(text, offset, "this line is indented with a no-break space; use plain spaces"));
             }
+            '\u{a0}' if follows_key(&text[..offset]) => {
+                return Err(Error::at(text, offset, "a no-break space follows this key; use a plain space"));
+            }
             _ => indenting = false,
         }
     }
     Ok(())
+}
+
+fn follows_key(before: &str) -> bool {
+    let Some(key_end) = before.strip_suffix(':') else { return false };
+    let indent = key_end.trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+    let earlier = indent.trim_end_matches([' ', '-', '\u{feff}']);
+    earlier.is_empty() || earlier.ends_with('\n')
 }
 
 struct Builder<'a> {
@@ -89,9 +99,13 @@ impl<'a> Builder<'a> {
         let line = &self.text[self.text[..offset].rfind('\n').map_or(0, |at| at + 1)..];
         let advice = if line.trim_start_matches(' ').starts_with('\t') {
             "; indent with spaces, not tabs"
+        } else if line.starts_with("```") {
+            "; remove the Markdown fence"
+        } else if self.text[..offset].lines().any(|line| line.trim_start().starts_with("//")) {
+            "; comments start with `#`, not `//`"
         } else if error.info().contains("mapping values are not allowed") {
             "; check the indentation, and quote text that contains `: `"
-        } else if error.info().contains("expected") {
+        } else if error.info().contains("expect") {
             "; check the indentation and the quotes"
         } else {
             ""

@@ -115,6 +115,8 @@ impl Node {
     pub fn as_integer(&self) -> Option<i64> {
         match self.kind {
             Kind::Scalar(_, Scalar::Integer(value)) => Some(value),
+            // JSON has one kind of number, and some writers spell 3 as 3.0.
+            Kind::Scalar(_, Scalar::Float(value)) if value.fract() == 0.0 && value.abs() < 1e15 => Some(value as i64),
             _ => None,
         }
     }

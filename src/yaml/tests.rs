@@ -49,11 +49,12 @@ fn aliases_expand_and_own_keys_beat_merged_ones() {
 
 #[test]
 fn json_loads_with_tabs_and_escaped_surrogates() {
-    let text = "{\n\t\"a\":\t\"\\ud83c\\uDFC1\\\\ud83c\",\n\t\"b\": [\n\t\t'\\ud83c\\udfc1'\n\t],\n\t\"c\":\t7\n}";
+    let text = "{\n\t\"a\":\t\"\\ud83c\\uDFC1\\\\ud83c\",\n\t\"b\": [\n\t\t'\\ud83c\\udfc1'\n\t],\n\t\"c\":\t7.0\n}";
     let root = load(text).unwrap();
     assert_eq!(root.get("a").unwrap().as_str(), Some(r"🏁\ud83c"));
     assert_eq!(root.get("b").unwrap().as_list().unwrap()[0].as_str(), Some(r"\ud83c\udfc1"));
-    assert_eq!(&text[root.get("c").unwrap().span.clone()], "7");
+    assert_eq!(&text[root.get("c").unwrap().span.clone()], "7.0");
+    assert_eq!(root.get("c").unwrap().as_integer(), Some(7));
 }
 
 #[test]
@@ -63,6 +64,10 @@ fn mistakes_are_named() {
     assert!(refusal("a: 1\n\0b: 2").contains("U+0000"));
     assert!(refusal("a:\n\u{a0}\u{a0}b: 2").contains("no-break space"));
     assert!(refusal("a:\n\tb: 2").contains("not tabs"));
+    assert!(refusal("a:\n  - b:\u{a0}2").contains("no-break space follows"));
+    assert!(load("a: Remarque:\u{a0}oui").is_ok());
+    assert!(refusal("```yaml\na: 1\n```").contains("Markdown fence"));
+    assert!(refusal("// note\n{\n  \"a\": 1\n}").contains("not `//`"));
     assert!(refusal("a: &a [*a]").contains("its own anchor"));
     assert!(load("# nothing\n").unwrap().is_null());
     assert!(load("---\na: 1\n---\n").unwrap().get("a").is_some());

@@ -56,7 +56,7 @@ pub fn read(source: &str, report: &Report<'_>) -> Option<Document> {
     }
     reader.refuse_tags(&root);
     let top = reader.fields(&root, &["config", "streams", "bucket_definitions", "with", "event_definitions"])?;
-    let options = reader.options(top.get("config"));
+    let options = reader.options(&top);
     match (top.key("streams"), top.key("bucket_definitions")) {
         (None, None) => reader.nothing_defined(),
         (_, Some(key)) if options.edition == 3 => {
@@ -158,14 +158,15 @@ impl Reader<'_> {
         self.expect(fields.get(key)?, &format!("a number from {low} to {high}"), within)
     }
 
-    fn options(&self, config: Option<&Node>) -> Options {
+    fn options(&self, top: &Fields<'_>) -> Options {
         const ENGINE: &str = "unstable_sqlite_expression_engine";
         const PRECISION: &str = "timestamp_max_precision";
         let switches = ["timestamps_iso8601", "custom_postgres_types", "fixed_json_extract", "versioned_bucket_ids"];
         let known = [&switches[..], &["edition", "storage_version", ENGINE, PRECISION]].concat();
-        let config = config.and_then(|node| self.fields(node, &known)).unwrap_or_default();
-        // After a bad edition, the one that allows the most keeps further errors to real ones.
-        let edition = config.get("edition").map_or(1, |_| self.number(&config, "edition", 1, 3).unwrap_or(2));
+        let config = top.get("config").and_then(|node| self.fields(node, &known)).unwrap_or_default();
+        // After a bad edition, the one that fits the file keeps further errors to real ones.
+        let fitting = if top.get("bucket_definitions").is_some() { 2 } else { 3 };
+        let edition = config.get("edition").map_or(1, |_| self.number(&config, "edition", 1, 3).unwrap_or(fitting));
         let [timestamps_iso8601, custom_postgres_types, fixed_json_extract, _] =
             switches.map(|key| self.flag(&config, key).unwrap_or(edition >= 2));
         if let (Some(3), Some(key)) = (self.number(&config, "storage_version", 2, 3), config.key("storage_version")) {

@@ -32,7 +32,7 @@ impl Moment {
         let at = match (number, value) {
             (Some(seconds), _) if is_epoch => shift(EPOCH, seconds * 1000.0)?,
             (Some(day), _) if day >= 0.0 => shift(EPOCH, (day * DAY_MS).round() - EPOCH_JULIAN_MS as f64)?,
-            (None, Value::Text(text)) if !is_epoch => parse(text.trim_end())?,
+            (None, Value::Text(text)) => parse(text.trim_end())?,
             _ => return None,
         };
         modifiers.try_fold(Moment { at, subsec: false }, |moment, modifier| match modifier.as_str() {
@@ -82,8 +82,8 @@ fn parse(mut text: &str) -> Option<DateTime> {
         milliseconds = f64::from(seconds) * 1000.0;
         if let Some(digits) = rest.strip_prefix('.') {
             let (fraction, after) = rest.split_at(1 + digits.bytes().take_while(u8::is_ascii_digit).count());
-            // Rounding never carries into the next second.
-            milliseconds += (fraction.parse::<f64>().ok()? * 1000.0).round().min(999.0);
+            // Cut off where SQLite rounds, to agree with `timestamp_max_precision`.
+            milliseconds += format!("{:0<3.3}", &fraction[1..]).parse::<f64>().ok()?;
             *rest = after;
         }
     }

@@ -88,6 +88,7 @@ fn postgres_spellings_have_their_postgres_meaning() {
         substring('abcd' FROM 2 FOR 2) => "bc"
         upper('straße') => "STRASSE"
         unixepoch('1970-01-01 02:00:00+02') => 0
+        datetime('2031-03-09T08:05:03.123756Z', 'subsec') => "2031-03-09 08:05:03.123"
         NULL ISNULL => 1"#,
     );
 }
