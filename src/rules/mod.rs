@@ -85,11 +85,6 @@ impl Rules {
         &self.references
     }
 
-    /// The names of the streams and bucket definitions, sorted.
-    pub fn streams(&self) -> impl Iterator<Item = &str> {
-        self.plan.streams.keys().map(String::as_str)
-    }
-
     /// Prepares to evaluate one table's rows, or gives `None` if no rule reads it.
     /// `names` holds the table's own schema and name, then those of its partition ancestors.
     pub fn bind(&self, names: &[(&str, &str)], columns: &[&str]) -> Option<TablePlan> {

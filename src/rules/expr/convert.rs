@@ -161,7 +161,8 @@ pub fn arithmetic(operator: Function, left: Value<'_>, right: Value<'_>) -> Valu
             (left, right) => Value::Real(left.wrapping_rem(right) as f64),
         };
     }
-    let (exact, rounded): (fn(i64, i64) -> Option<i64>, fn(f64, f64) -> f64) = match operator {
+    type Operation<T, Result> = fn(T, T) -> Result;
+    let (exact, rounded): (Operation<i64, Option<i64>>, Operation<f64, f64>) = match operator {
         Function::Add => (i64::checked_add, |a, b| a + b),
         Function::Subtract => (i64::checked_sub, |a, b| a - b),
         Function::Multiply => (i64::checked_mul, |a, b| a * b),
