@@ -32,8 +32,7 @@ pub async fn keep(
     let mut unwanted = Sightings::default();
     loop {
         drop_ended(&site, &connection).await?;
-        drop_forgotten(&site, &record.version, &connection).await?;
-        let all = slots::list(&connection).await?;
+        let all = drop_forgotten(&site, &record.version, &connection).await?;
         let Wishes { listed, problem, .. } = wishes.borrow().clone();
         let is_listed = |slot: &Slot| {
             slots::parse(&slot.name)
@@ -87,7 +86,8 @@ pub async fn drop_ended(site: &Site, connection: &Connection) -> Result<bool, Br
 }
 
 /// Drops the slots that can only be this folder's, and that it does not know: the volume was lost.
-pub async fn drop_forgotten(site: &Site, version: &str, connection: &Connection) -> Result<(), Break> {
+/// Returns the slots that there were.
+pub async fn drop_forgotten(site: &Site, version: &str, connection: &Connection) -> Result<Vec<Slot>, Break> {
     // In this order, as a slot is recorded before it is created.
     let all = slots::list(connection).await?;
     let known = site.folder.catalog.histories()?;
@@ -102,7 +102,7 @@ pub async fn drop_forgotten(site: &Site, version: &str, connection: &Connection)
             tracing::info!(slot = %slot.name, "dropped a slot whose history is no longer in this folder");
         }
     }
-    Ok(())
+    Ok(all)
 }
 
 fn is_unowned(slot: &Slot) -> bool {

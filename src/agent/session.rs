@@ -91,7 +91,7 @@ enum Input {
 #[derive(Default)]
 struct Poll {
     asked: Notify,
-    /// When the latest read that has been delivered began and ended.
+    /// When the latest read began and ended.
     latest: Mutex<Option<(Instant, Instant)>>,
 }
 
@@ -166,9 +166,10 @@ impl<'a> Session<'a> {
                 Input::Tick => self.on_tick()?,
             }
             self.drain_stream()?;
+            self.disk.heartbeat_at_ms = self.core.heartbeat_at_ms();
             // While a sync is under way, commits gather in the open frame.
             if (self.core.is_urgent() || (ticked && self.core.has_unlogged())) && self.disk.is_idle() {
-                self.cut()?;
+                self.core.cut(self.disk)?;
             }
         }
     }
@@ -214,14 +215,9 @@ impl<'a> Session<'a> {
         Ok(stepped?)
     }
 
-    fn cut(&mut self) -> Result<(), Break> {
-        self.disk.heartbeat_at_ms = self.core.heartbeat_at_ms();
-        Ok(self.core.cut(self.disk)?)
-    }
-
     /// Leaves everything on disk, where the next session starts from.
     fn finish(&mut self) -> Result<(), Break> {
-        self.cut()?;
+        self.core.cut(self.disk)?;
         while !self.disk.is_idle() {
             Handle::current().block_on(self.durable.changed()).map_err(|_| self.disk.failure())?;
         }
@@ -332,10 +328,10 @@ impl Poll {
                 return Err(Break::Rebuild("the publication was replaced".into()));
             }
             let ended = Instant::now();
+            *self.latest.lock() = Some((began, ended));
             if events.send(Event::Catalog(catalog)).await.is_err() {
                 return Ok(());
             }
-            *self.latest.lock() = Some((began, ended));
             // However often the core asks, the poll leaves Postgres alone for half of the time.
             tokio::time::sleep((ended - began).max(Duration::from_millis(5))).await;
         }

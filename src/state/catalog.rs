@@ -17,10 +17,10 @@ use crate::ids::{HistoryId, random_bytes};
 const WHAT: &str = "the catalog";
 
 pub struct Catalog {
-    db: sled::Db,
+    /// `None` after a failure: sled then refuses all work until it is opened again. The lock also
+    /// keeps another thread's write from changing the files between a flush and their fsync.
+    db: Mutex<Option<sled::Db>>,
     dir: PathBuf,
-    /// Keeps another thread's write from changing the files between a flush and their fsync.
-    writing: Mutex<()>,
 }
 
 /// What `run` keeps about the folder as a whole.
@@ -74,15 +74,7 @@ pub struct RecoveryPoint<S> {
 
 impl Catalog {
     pub fn open(dir: &Path) -> Result<Self, StateError> {
-        // sled takes a snapshot that it was killed while writing for a finished one, and then
-        // refuses to open.
-        for file in files(dir).map_err(StateError::io(WHAT))? {
-            if file.extension().is_some_and(|extension| extension == "generating") {
-                fs::remove_file(file).map_err(StateError::io(WHAT))?;
-            }
-        }
-        let db = sled::Config::new().path(dir).cache_capacity(1 << 20).flush_every_ms(None).open().map_err(failure)?;
-        let catalog = Self { db, dir: dir.to_owned(), writing: Mutex::new(()) };
+        let catalog = Self { db: Mutex::new(None), dir: dir.to_owned() };
         catalog.versions()?;
         catalog.histories()?;
         Ok(catalog)
@@ -143,11 +135,12 @@ impl Catalog {
     }
 
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, StateError> {
-        self.db.get(key).map_err(failure)?.map(|value| decode(&value)).transpose()
+        self.with_db(|db| db.get(key))?.map(|value| decode(&value)).transpose()
     }
 
     fn list<T: DeserializeOwned>(&self, prefix: &str) -> Result<Vec<T>, StateError> {
-        self.db.scan_prefix(prefix).values().map(|value| decode(&value.map_err(failure)?)).collect()
+        let values: Vec<_> = self.with_db(|db| db.scan_prefix(prefix).values().collect())?;
+        values.iter().map(|value| decode(value)).collect()
     }
 
     fn put(&self, key: &str, value: &impl Serialize) -> Result<(), StateError> {
@@ -158,12 +151,29 @@ impl Catalog {
     fn write(&self, fill: impl FnOnce(&mut sled::Batch)) -> Result<(), StateError> {
         let mut batch = sled::Batch::default();
         fill(&mut batch);
-        let _writing = self.writing.lock();
-        self.db.apply_batch(batch).map_err(failure)?;
-        self.db.flush().map_err(failure)?;
-        // On Linux sled's flush is a `sync_file_range`, which leaves the drive's cache alone.
-        sync_tree(&self.dir).map_err(StateError::io(WHAT))
+        self.with_db(|db| {
+            db.apply_batch(batch)?;
+            db.flush()?;
+            // On Linux sled's flush is a `sync_file_range`, which leaves the drive's cache alone.
+            Ok(sync_tree(&self.dir)?)
+        })
     }
+
+    fn with_db<T>(&self, work: impl FnOnce(&sled::Db) -> sled::Result<T>) -> Result<T, StateError> {
+        let mut held = self.db.lock();
+        let db = held.take().map_or_else(|| open_sled(&self.dir), Ok).map_err(failure)?;
+        let result = work(&db).map_err(failure)?;
+        *held = Some(db);
+        Ok(result)
+    }
+}
+
+fn open_sled(dir: &Path) -> sled::Result<sled::Db> {
+    // sled takes a snapshot that it was killed while writing for a finished one, and then refuses to open.
+    for file in files(dir)?.iter().filter(|file| file.extension().is_some_and(|extension| extension == "generating")) {
+        fs::remove_file(file)?;
+    }
+    sled::Config::new().path(dir).cache_capacity(1 << 20).flush_every_ms(None).open()
 }
 
 fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, StateError> {

@@ -254,7 +254,13 @@ impl Core {
                 }
             }
             Event::Wal(WalEvent::Keepalive { .. }) => {}
-            Event::Catalog(catalog) => self.compare_catalog(catalog, store)?,
+            Event::Catalog(catalog) => {
+                self.compare_catalog(catalog, store)?;
+                // The last commit may have lacked only this for its checkpoint.
+                if self.open.is_none() && self.may_confirm() && self.progress.checkpoint < Some(self.position()) {
+                    self.reach(self.progress.resume_from_lsn, Vec::new(), store)?;
+                }
+            }
             Event::Read { oid, epoch, result } => self.receive(oid, epoch, result, store)?,
             Event::Beat => {
                 let healthy = self.is_consistent();
