@@ -14,6 +14,7 @@ mod block;
 mod disk;
 mod error;
 mod faults;
+mod filter;
 mod frames;
 mod inspect;
 mod manifest;

@@ -9,7 +9,7 @@ use super::segment::Meta;
 use crate::ids::OpId;
 
 /// Bounds the memory of one merge.
-const MAX_INPUTS: usize = 64;
+const MAX_INPUTS: usize = 256;
 /// A quiet log is tidied down to about this many segments.
 const QUIET_SEGMENTS: usize = 8;
 /// Beyond the checkpoint, as in a first copy, nothing is read and nothing can be dropped, and the
@@ -75,4 +75,49 @@ fn tier(segments: &[Shape]) -> Option<Range<usize>> {
         }
     }
     best.map(|(_, range)| range)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each is (size, superseded PUTs here or earlier). Segment `n` holds the ids `100 n + 1 ..= 100 n + 100`.
+    fn shapes(segments: impl IntoIterator<Item = (u64, u64)>) -> Vec<Shape> {
+        let shape = |(n, (size, unapplied)): (u64, (u64, u64))| {
+            let (after, first, through) = (OpId(n * 100), OpId(n * 100 + 1), OpId(n * 100 + 100));
+            Shape { bytes: size * 100, meta: Meta { after, first, through, puts: size, unapplied, ..Meta::default() } }
+        };
+        (0..).zip(segments).map(shape).collect()
+    }
+
+    const ALL: OpId = OpId(u64::MAX);
+
+    #[test]
+    fn a_quiet_log_tolerates_less_garbage_than_a_busy_one() {
+        let choices =
+            |updated| [false, true].map(|quiet| choose(&shapes([(1000, 0), (updated, updated)]), ALL, quiet, 32));
+        assert_eq!(choices(10), [None, None]);
+        assert_eq!(choices(200), [None, Some(0..2)]);
+        assert_eq!(choices(800), [Some(0..2), Some(0..2)]);
+    }
+
+    #[test]
+    fn small_segments_are_merged_without_the_large_one() {
+        let segments = shapes([(10_000, 0)].into_iter().chain([(10, 0); 9]));
+        assert_eq!(choose(&segments, ALL, false, 32), None);
+        assert_eq!(choose(&segments, ALL, true, 32), Some(1..10));
+    }
+
+    #[test]
+    fn no_merge_crosses_the_checkpoint() {
+        assert_eq!(choose(&shapes([(10, 0), (10, 10), (10, 10)]), OpId(250), true, 32), Some(0..2));
+        assert_eq!(choose(&shapes([(10, 0); 190]), OpId(150), true, 32), None);
+        assert_eq!(choose(&shapes([(10, 0); 200]), OpId(150), true, 32), Some(2..200));
+    }
+
+    #[test]
+    fn a_merge_has_a_bounded_number_of_inputs() {
+        let segments = shapes([(1000, 0)].into_iter().chain([(10, 10); MAX_INPUTS]));
+        assert_eq!(choose(&segments, ALL, false, 32), Some(1..MAX_INPUTS + 1));
+    }
 }

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Folder, Handle, Magic};
+use super::filter::Filter;
 use super::op::Totals;
 use super::{BucketRef, LogError, block};
 use crate::codec::{Malformed, Reader, put_varint};
@@ -60,6 +61,7 @@ pub(super) struct Footer {
     pub meta: Meta,
     /// The first hash and the offset of each directory block. Equal hashes share a block.
     pub index: Vec<(u64, u64)>,
+    pub filter: Filter,
 }
 
 /// A stretch of one block that holds one bucket's ops, or its kills.
@@ -145,6 +147,7 @@ pub(super) struct Segment {
     pub bytes: u64,
     pub meta: Meta,
     index: Vec<(u64, u64)>,
+    filter: Filter,
     file: Handle,
     cached: Mutex<(u64, Bytes)>,
     damage: Damage,
@@ -160,8 +163,17 @@ impl Segment {
         file.check_preamble(MAGIC)?;
         let bytes = file.len()?;
         let (pointer, _) = file.record(bytes.saturating_sub(POINTER_BYTES))?;
-        let (Footer { meta, index }, _) = file.record(u64::from_le_bytes(pointer))?;
-        Ok(Arc::new(Self { number, bytes, meta, index, file, cached: Mutex::default(), damage: damage.clone() }))
+        let (Footer { meta, index, filter }, _) = file.record(u64::from_le_bytes(pointer))?;
+        Ok(Arc::new(Self {
+            number,
+            bytes,
+            meta,
+            index,
+            filter,
+            file,
+            cached: Mutex::default(),
+            damage: damage.clone(),
+        }))
     }
 
     pub fn malformed(&self, error: Malformed) -> LogError {
@@ -182,6 +194,9 @@ impl Segment {
     }
 
     pub fn entry(&self, hash: u64, key: &str) -> Result<Option<Entry>, LogError> {
+        if !self.filter.may_hold(hash) {
+            return Ok(None);
+        }
         let before = &self.index[..self.index.partition_point(|&(first, _)| first <= hash)];
         let Some(&(_, offset)) = before.last() else { return Ok(None) };
         let block = self.block(offset)?;

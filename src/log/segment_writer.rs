@@ -6,6 +6,7 @@
 use super::LogError;
 use super::block::{self, Codec};
 use super::disk::{self, FORMAT};
+use super::filter::{self, Filter};
 use super::op::{Kill, Stored, Tag, Totals};
 use super::segment::{Entry, Extent, Footer, MAGIC, Meta};
 use crate::codec::{put_bytes, put_varint};
@@ -39,6 +40,8 @@ pub(super) struct SegmentWriter<'a> {
     /// The first and the last hash in `directory`.
     hashes: (u64, u64),
     index: Vec<(u64, u64)>,
+    /// Of every bucket, until there are too many for a filter.
+    members: Vec<u64>,
 }
 
 impl<'a> SegmentWriter<'a> {
@@ -60,6 +63,7 @@ impl<'a> SegmentWriter<'a> {
             directory: Vec::new(),
             hashes: (0, 0),
             index: Vec::new(),
+            members: Vec::new(),
         }
     }
 
@@ -147,6 +151,9 @@ impl<'a> SegmentWriter<'a> {
             return Ok(());
         }
         self.meta.first = self.meta.first.min(totals.first);
+        if self.members.len() <= filter::MAX_BUCKETS {
+            self.members.push(hash);
+        }
 
         if self.directory.len() >= self.small_bytes() && hash != self.hashes.1 {
             self.write_directory()?;
@@ -185,7 +192,9 @@ impl<'a> SegmentWriter<'a> {
     pub fn finish(mut self) -> Result<(), LogError> {
         self.write_directory()?;
         let pointer = self.offset().to_le_bytes();
-        block::pack_record(&mut self.finished, &Footer { meta: self.meta, index: std::mem::take(&mut self.index) });
+        let footer =
+            Footer { meta: self.meta, index: std::mem::take(&mut self.index), filter: Filter::of(&self.members) };
+        block::pack_record(&mut self.finished, &footer);
         block::pack_record(&mut self.finished, &pointer);
         self.flush()
     }
