@@ -63,12 +63,12 @@ fn lightest(segments: &[Shape]) -> Range<usize> {
 
 /// The neighbours of like size that cost the fewest bytes for each segment that merging them removes.
 fn tier(segments: &[Shape]) -> Option<Range<usize>> {
-    let mut best: Option<(u64, Range<usize>)> = None;
+    let mut best: Option<(f64, Range<usize>)> = None;
     for start in 0..segments.len() {
         let (mut total, mut largest) = (0, 0);
         for (removed, segment) in segments[start..].iter().take(MAX_INPUTS).enumerate() {
             (total, largest) = (total + segment.bytes, largest.max(segment.bytes));
-            let cost = total / removed.max(1) as u64;
+            let cost = total as f64 / removed.max(1) as f64;
             if removed > 0 && total >= largest * GROWTH && best.as_ref().is_none_or(|best| cost < best.0) {
                 best = Some((cost, start..start + removed + 1));
             }

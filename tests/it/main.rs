@@ -9,4 +9,5 @@ mod client;
 mod harness;
 mod redeploy;
 mod serving;
+mod tail;
 mod validate;

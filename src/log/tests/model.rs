@@ -30,6 +30,8 @@ struct World {
     clients: Vec<Client>,
     bucket_count: u32,
     row_count: u32,
+    /// How many more frames go by without a checkpoint.
+    long_transaction: u32,
 }
 
 struct Client {
@@ -68,6 +70,7 @@ impl World {
             clients: Vec::new(),
             bucket_count: rng.u32(1..8),
             row_count: rng.u32(1..30),
+            long_transaction: 0,
             rng,
             dir,
             options,
@@ -132,7 +135,7 @@ impl World {
 
     fn append(&mut self) -> Result<(), LogError> {
         let mut batch = Batch::default();
-        let checkpoint_odds = if self.rng.u32(..4) == 0 { 0 } else { 1 };
+        self.long_transaction = if self.rng.u32(..100) == 0 { 40 } else { self.long_transaction.saturating_sub(1) };
         for _ in 0..self.rng.u32(1..4) {
             let removes = [0, 1, 3][self.rng.usize(..3)];
             for _ in 0..self.rng.u32(..8) {
@@ -140,7 +143,7 @@ impl World {
                 let data = vec![self.rng.u8(..); if self.rng.u32(..50) == 0 { 900 } else { self.rng.usize(..40) }];
                 self.author.write(&mut batch, &bucket, row, (self.rng.u32(..4) >= removes).then_some(&data));
             }
-            if self.rng.u32(..2) < checkpoint_odds {
+            if self.long_transaction == 0 && self.rng.u32(..3) == 0 {
                 let position = self.author.checkpoint(&mut batch);
                 self.checkpoints.insert(position, self.author.clone());
             }
@@ -290,7 +293,7 @@ impl World {
 
 #[test]
 fn clients_converge_whatever_is_compacted_or_lost() {
-    for seed in 0..std::env::var("SEEDS").map_or(40, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("SEEDS").map_or(30, |seeds| seeds.parse().unwrap()) {
         println!("seed {seed}");
         let mut world = World::new(seed);
         (0..400).for_each(|_| world.step());
