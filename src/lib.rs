@@ -7,6 +7,8 @@ mod cli;
 
 mod admin;
 
+mod audit;
+
 mod deploy;
 
 mod agent;

@@ -15,6 +15,6 @@ mod reporter;
 mod session;
 mod site;
 
-pub use self::core::Intent;
+pub use self::core::{Intent, advertised_clock_offset};
 pub use lifecycle::{Agent, Outcome, Wishes};
 pub use site::{Membership, Site};

@@ -5,18 +5,19 @@
 
 mod agent;
 mod common;
+mod doctor;
 mod health;
 mod progress;
-mod status;
-mod sync;
-mod target;
-mod token;
-mod doctor;
 mod run;
 mod serve;
 mod slots;
+mod status;
+mod sync;
 mod tail;
+mod target;
+mod token;
 mod validate;
+mod verify;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -49,12 +50,11 @@ enum Command {
     Status(status::Args),
 
     // Deploy(deploy::Args),
-
     Health(health::Args),
 
     Slots(slots::Args),
 
-    // Verify(verify::Args),
+    Verify(verify::Args),
 
     Tail(tail::Args),
 
@@ -78,12 +78,11 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Status(args) => status::run(args),
 
         // Command::Deploy(args) => deploy::run(args),
-
         Command::Health(args) => health::run(args),
 
         Command::Slots(args) => slots::run(args),
 
-        // Command::Verify(args) => verify::run(args),
+        Command::Verify(args) => verify::run(args),
 
         Command::Tail(args) => tail::run(args),
 

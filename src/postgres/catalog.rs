@@ -89,9 +89,13 @@ impl TableShape {
 
     /// The table's own name, for SQL.
     pub fn quoted_name(&self) -> String {
-        let quote = |(schema, name): &(String, String)| [escape_identifier(schema), escape_identifier(name)].join(".");
-        self.names.first().map(quote).unwrap_or_default()
+        quote_own(&self.names)
     }
+}
+
+pub(super) fn quote_own(names: &[(String, String)]) -> String {
+    let quote = |(schema, name): &(String, String)| [escape_identifier(schema), escape_identifier(name)].join(".");
+    names.first().map(quote).unwrap_or_default()
 }
 
 /// Fails if the publication is missing or leaves changes out. Inside a transaction it reads under that

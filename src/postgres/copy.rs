@@ -46,8 +46,7 @@ impl Layout {
     }
 
     pub fn quoted_name(&self) -> String {
-        let quote = |(schema, name): &(String, String)| [escape_identifier(schema), escape_identifier(name)].join(".");
-        self.names.first().map(quote).unwrap_or_default()
+        super::catalog::quote_own(&self.names)
     }
 
     /// Each line holds the layout's columns and then the tuple's place.

@@ -21,14 +21,16 @@ mod literals;
 mod replication;
 mod snapshot;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod types;
 
-pub use catalog::{Catalog, Column, Identity, Membership, TableShape};
+pub use catalog::{Column, Identity, Membership, TableShape};
 pub use connection::{Connection, Source, from_json};
 pub use error::{Recovery, SourceError};
 pub use preflight::SourceInfo;
-pub use replication::{Replication, ServerIdentity};
+pub use replication::Replication;
 pub use slots::Slot;
 pub use snapshot::Snapshot;
 pub use stream::{WalEvent, WalStream};

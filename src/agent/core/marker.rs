@@ -69,7 +69,21 @@ impl MarkerKeys {
         if !std::iter::once(&self.signing).chain(&self.others).any(|key| hmac::verify(key, body, tag).is_ok()) {
             return Err(Forged);
         }
-        Ok(body.strip_prefix(&[FORMAT]).and_then(|body| postcard::from_bytes(body).ok()))
+        Ok(decode(body))
+    }
+}
+
+fn decode(body: &[u8]) -> Option<Marker> {
+    postcard::from_bytes(body.strip_prefix(&[FORMAT])?).ok()
+}
+
+/// What a history adds to an LSN to make a position, if `content` is one of its heartbeats.
+///
+/// It is for readers outside the process, who lack the key. Nothing that is served may depend on it.
+pub fn advertised_clock_offset(content: &[u8], history: HistoryId) -> Option<u64> {
+    match decode(content.split_last_chunk::<TAG_BYTES>()?.0)? {
+        Marker::Heartbeat(heartbeat) if heartbeat.from.history == history => Some(heartbeat.clock_offset),
+        _ => None,
     }
 }
 

@@ -30,7 +30,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-pub use marker::{Marker, MarkerKeys};
+pub use marker::{Marker, MarkerKeys, advertised_clock_offset};
 pub use roles::{Identity, Intent};
 pub use saved::{Delta, Progress, Saved};
 pub use store::Store;

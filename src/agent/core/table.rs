@@ -118,10 +118,10 @@ impl Table {
         let plan = bind(rules, &layout.names, relation.columns.iter().map(|column| column.name.as_str()))?;
         let mut uses = positions.iter().zip(plan.used_columns());
         let nothing_new = uses.all(|(position, used)| position.is_some() || (!used && self.has_key()));
-        // Under FULL the old row is sent whole, which holds any key. With no identity only inserts are sent.
+        // Under FULL the old row is sent whole, which holds any key. Under NOTHING there are only inserts. With no identity only inserts are sent.
         let insert_only = relation.identity != b'd' && relation.columns.iter().all(|sent| !sent.key);
         let mut keys = positions.iter().zip(&relation.columns);
-        let same_key = relation.identity == b'f'
+        let same_key = matches!(relation.identity, b'f' | b'n')
             || insert_only
             || keys.all(|(position, sent)| sent.key == position.is_some_and(|at| layout.key.contains(&at)));
         (same_name && all_present && nothing_new && same_key).then_some(positions)

@@ -10,8 +10,9 @@ use bytes::{BufMut, Bytes};
 use fastrand::Rng;
 
 use crate::ids::Lsn;
+use crate::postgres::catalog::Catalog;
 use crate::postgres::copy::{Chunk, Reread};
-use crate::postgres::{Catalog, Column, Identity, Membership, PgType, Snapshot, TableShape, WalEvent};
+use crate::postgres::{Column, Identity, Membership, PgType, Snapshot, TableShape, WalEvent};
 
 pub const KEYED: u32 = 100;
 pub const KEYLESS: u32 = 200;

@@ -1,0 +1,67 @@
+//! `slotcar verify`: audits what is served against Postgres.
+//!
+//! Invariant: exit code 0 means that the two were compared, and are equal. Rows are named by table,
+//! id and bucket; their content is never printed.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::{ConfigArg, runtime};
+use crate::audit::{Audit, Difference, Fault, Totals};
+use crate::log::Space;
+use crate::postgres::Source;
+
+/// Apply the rules to Postgres afresh, and compare the result with what is served
+///
+/// Run it beside a running `slotcar run` or `slotcar agent`, with the same config and folder. It
+/// borrows a replication slot for a moment, and reads every synced table in one transaction.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// The version to verify [default: the active one]
+    #[arg(long)]
+    name: Option<String>,
+    /// List at most this many differences
+    #[arg(long, value_name = "COUNT", default_value_t = 100)]
+    limit: u64,
+    /// How long to wait for the slot, and then for a checkpoint
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    let source = Source::new(config.need_source()?, &config.publication)?;
+    let audit = Audit::new(&config, source, args.name.as_deref(), args.timeout)?;
+    let mut listed = 0;
+    let mut list = |difference: Difference| {
+        if listed < args.limit {
+            listed += 1;
+            // A closed pipe must not turn a difference into a success, so the audit goes on.
+            let _ = writeln!(std::io::stdout(), "{}", describe(&difference));
+        }
+    };
+    let (lsn, Totals { rows, lookups, differences }) = runtime()?.block_on(audit.run(&mut list))?;
+    let verdict = match differences {
+        0 => "all match Postgres".to_owned(),
+        _ if differences > listed => format!("{differences} differ from Postgres, of which {listed} are listed"),
+        _ => format!("{differences} differ from Postgres"),
+    };
+    let name = &audit.header.name;
+    writeln!(std::io::stdout(), "Version {name} at {lsn}: {rows} rows and {lookups} lookup values, {verdict}.")?;
+    Ok(if differences == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(Difference { fault, entry }: &Difference) -> String {
+    let fault = match fault {
+        Fault::Missing => "missing",
+        Fault::Extra => "extra",
+        Fault::Changed => "changed",
+    };
+    match entry.space {
+        Space::Data => format!("{fault:<8} {} {:?} in bucket {}", entry.table, entry.id, entry.bucket),
+        Space::Lookup => format!("{fault:<8} lookup value {:?} of {:?}", entry.id, entry.bucket),
+    }
+}
