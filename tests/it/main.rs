@@ -7,6 +7,7 @@ pub mod support;
 mod agent;
 mod client;
 mod harness;
+mod postgres;
 mod redeploy;
 mod serving;
 mod tail;

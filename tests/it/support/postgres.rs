@@ -56,6 +56,15 @@ impl Postgres {
         cluster
     }
 
+    /// A cluster with a system id of its own. It is slower to make.
+    pub fn unrelated() -> Self {
+        let mut cluster = Self::empty();
+        initdb(cluster.folder.path());
+        cluster.take_own_port();
+        cluster.start_again();
+        cluster
+    }
+
     /// The major version under test.
     pub fn version() -> u32 {
         INSTALLATION.major
@@ -140,6 +149,16 @@ impl Postgres {
     /// A stopped copy of the cluster as it is now, without its slots.
     pub fn backup(&self) -> Self {
         self.base_backup(&[])
+    }
+
+    /// A stopped copy of the cluster's files, slots included. The cluster restarts meanwhile.
+    pub fn disk_snapshot(&mut self) -> Self {
+        let copy = Self::empty();
+        self.stop();
+        copy_folder(&self.data(), &copy.data());
+        copy.take_own_port();
+        self.start_again();
+        copy
     }
 
     /// A running standby that streams from this cluster.
@@ -231,9 +250,7 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
     lock.lock().unwrap();
     if !template.exists() {
         let folder = server_folder();
-        let options = ["-D", "data", "-U", "postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
-        Finished::run(server_command("initdb", folder.path()).args(options)).success();
-        append_settings(&folder.path().join("data"), SETTINGS);
+        initdb(folder.path());
         let draft = template.with_extension("draft");
         fs::remove_dir_all(&draft).ok();
         copy_folder(&folder.path().join("data"), &draft);
@@ -241,6 +258,12 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
     }
     template
 });
+
+fn initdb(folder: &Path) {
+    let options = ["-D", "data", "-U", "postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
+    Finished::run(server_command("initdb", folder).args(options)).success();
+    append_settings(&folder.join("data"), SETTINGS);
+}
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()

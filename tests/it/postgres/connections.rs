@@ -1,0 +1,234 @@
+//! Logging in, TLS, and links that fail. Each mode must work for SQL and for replication.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::rig::*;
+use crate::support::*;
+
+/// Certificates made by the `openssl` program, as an operator's would be.
+struct Certificates(TempDir);
+
+impl Certificates {
+    fn new() -> Self {
+        let this = Self(tempfile::tempdir().unwrap());
+        let new = |name: &str, options: &str| {
+            this.openssl(&format!("ecparam -name prime256v1 -genkey -noout -out {name}.key"));
+            this.openssl(&format!("req -new -key {name}.key -subj /CN={name} {options}"));
+        };
+        new("ca", "-x509 -days 2 -out ca.crt");
+        new("alone", "-x509 -days 2 -out alone.crt");
+        std::fs::write(this.0.path().join("names"), "subjectAltName = DNS:db.test").unwrap();
+        for (name, options) in [("server", "-extfile names"), ("by_certificate", "")] {
+            new(name, "-out request");
+            this.openssl(&format!(
+                "x509 -req -in request -CA ca.crt -CAkey ca.key -set_serial 2 -days 2 -out {name}.crt {options}"
+            ));
+        }
+        this
+    }
+
+    fn openssl(&self, arguments: &str) {
+        Finished::run(Command::new("openssl").current_dir(self.0.path()).args(arguments.split_whitespace())).success();
+    }
+
+    fn read(&self, file: &str) -> String {
+        std::fs::read_to_string(self.0.path().join(file)).unwrap()
+    }
+
+    fn serve(&self, pg: &mut Postgres, name: &str) {
+        pg.write_file("server.crt", &self.read(&format!("{name}.crt")));
+        pg.write_file("server.key", &self.read(&format!("{name}.key")));
+        pg.write_file("ca.crt", &self.read("ca.crt"));
+        pg.configure(&["ssl = on", "ssl_ca_file = 'ca.crt'"]);
+        pg.restart();
+    }
+}
+
+fn cluster(roles: &str, rules: &str) -> Postgres {
+    let mut pg = Postgres::start();
+    pg.sql().run(&format!("{TABLE} {PUBLISH_ALL} GRANT SELECT ON t TO PUBLIC; {roles}"));
+    pg.write_file("pg_hba.conf", &format!("host all postgres 127.0.0.1/32 trust\n{rules}\n"));
+    pg.restart();
+    pg
+}
+
+/// Shows that both a copy and the stream work.
+#[track_caller]
+fn replicates(pg: &Postgres, connection: Value) {
+    let service = Service::run(pg, &select_all(&["t"])).source(connection).started();
+    let (client, sql) = (SyncClient::connect(&service.url(), "u1"), pg.sql());
+    for _ in 0..2 {
+        sql.run("UPDATE t SET n = n + 1");
+        agrees(&client, &sql, "t", "n", "SELECT id, n FROM t");
+    }
+}
+
+#[track_caller]
+fn is_refused(pg: &Postgres, connection: Value, advice: &str) {
+    let output = Service::run(pg, &select_all(&["t"])).source(connection).cli(&["doctor"]).failure();
+    assert!(output.contains(advice), "{output}");
+}
+
+#[test]
+fn scram_md5_and_plain_passwords_work_even_if_they_need_normalising() {
+    let password = "\u{2168} p\u{a0}ß'@";
+    let create = |name: &str| format!("CREATE ROLE {name} LOGIN REPLICATION PASSWORD $${password}$$;");
+    let roles = [create("by_scram"), "SET password_encryption = md5;".into(), create("by_md5"), create("by_plain")];
+    let methods = [("by_scram", "scram-sha-256"), ("by_md5", "md5"), ("by_plain", "password")];
+    let pg = cluster(
+        &roles.concat(),
+        &methods.map(|(role, method)| format!("host all {role} 127.0.0.1/32 {method}\n")).concat(),
+    );
+    for (role, _) in methods {
+        replicates(&pg, json!({"username": role, "password": password}));
+        is_refused(&pg, json!({"username": role, "password": "wrong"}), "refused the login");
+    }
+}
+
+#[test]
+fn tls_checks_what_each_mode_promises() {
+    let certificates = Certificates::new();
+    let mut pg = cluster(
+        "CREATE ROLE secure LOGIN REPLICATION PASSWORD 'pw'; CREATE ROLE by_certificate LOGIN REPLICATION",
+        "hostssl all secure 127.0.0.1/32 scram-sha-256\nhostssl all by_certificate 127.0.0.1/32 cert",
+    );
+    let mode = |sslmode: &str, authority: &str, name: Option<&str>| {
+        let cacert = certificates.read(&format!("{authority}.crt"));
+        json!({"username": "secure", "password": "pw", "sslmode": sslmode, "cacert": cacert, "tls_servername": name})
+    };
+    is_refused(&pg, mode("verify-ca", "ca", None), "sslmode: disable");
+
+    certificates.serve(&mut pg, "server");
+    replicates(&pg, mode("verify-full", "ca", Some("db.test")));
+    replicates(&pg, mode("verify-ca", "ca", None));
+    is_refused(&pg, mode("verify-full", "ca", None), "tls_servername");
+    is_refused(&pg, mode("verify-full", "ca", Some("other.test")), "tls_servername");
+    is_refused(&pg, mode("verify-ca", "alone", None), "Set cacert");
+    is_refused(&pg, json!({"username": "secure", "password": "pw"}), "pg_hba.conf");
+
+    let mut client = mode("verify-full", "ca", Some("db.test"));
+    client["username"] = "by_certificate".into();
+    is_refused(&pg, client.clone(), "client certificate");
+    client["client_certificate"] = certificates.read("by_certificate.crt").into();
+    client["client_private_key"] = certificates.read("by_certificate.key").into();
+    replicates(&pg, client);
+
+    certificates.serve(&mut pg, "alone");
+    replicates(&pg, mode("verify-ca", "alone", None));
+    is_refused(&pg, mode("verify-ca", "ca", None), "Set cacert");
+}
+
+#[test]
+fn a_unix_socket_and_a_name_work_and_a_rejected_range_is_never_dialled() {
+    let mut pg = cluster("", "local all all trust");
+    let folder = pg.data().display().to_string();
+    pg.configure(&[&format!("unix_socket_directories = '{folder}'")]);
+    pg.restart();
+    replicates(&pg, json!({"hostname": folder}));
+    replicates(&pg, json!({"hostname": "localhost", "reject_ip_ranges": ["::1"]}));
+
+    let proxy = Proxy::to(pg.port());
+    is_refused(
+        &pg,
+        json!({"hostname": "localhost", "port": proxy.port(), "reject_ip_ranges": ["local"]}),
+        "reject_ip_ranges",
+    );
+    assert_eq!(proxy.connections(), 0);
+}
+
+#[test]
+fn a_standby_is_named_as_such_and_used_once_it_is_promoted() {
+    let primary = cluster("", "host replication postgres 127.0.0.1/32 trust");
+    let rig = Rig::on(primary.standby(&[]), &select_all(&["t"]), |service| service);
+    rig.reports("is a standby");
+    rig.pg.promote();
+    rig.agrees("t", "v");
+}
+
+#[test]
+fn a_pooler_is_named_as_such() {
+    let pg = cluster("", "");
+    // Poolers refuse the parameters of a startup message that they do not know, or drop them.
+    for (parameter, refuse) in [("options", true), ("options", false), ("replication", true), ("replication", false)] {
+        let pooler = pooler::Pooler::to(pg.port(), parameter, refuse);
+        is_refused(&pg, json!({"port": pooler.port()}), "Connect directly to the primary");
+    }
+}
+
+#[test]
+fn a_half_open_link_is_cut_and_reopened_and_a_dead_one_shows_as_lag() {
+    let pg = cluster("", "");
+    let proxy = Proxy::to(pg.port());
+    let rig = Rig::on(pg, &select_all(&["t"]), |service| {
+        service
+            .source(json!({"port": proxy.port(), "connect_timeout": 2}))
+            .config(json!({"slotcar": {"source_timeout": "2s"}}))
+    });
+    rig.client.latest();
+    let slot = rig.slot();
+    proxy.lose_connections();
+    rig.sql.run("DELETE FROM t WHERE id = 1");
+    rig.agrees("t", "v");
+    rig.sql.run("ALTER TABLE t ADD c text DEFAULT 'x'");
+    rig.agrees("t", "c");
+
+    proxy.stall();
+    eventually("the lag to show", || rig.service.metric("slotcar_replication_lag_seconds", &[]) >= 2.0);
+    rig.reports("Postgres");
+    rig.sql.run("DELETE FROM t WHERE id = 2");
+    proxy.heal();
+    rig.agrees("t", "v");
+    assert_eq!(rig.slot(), slot);
+}
+
+mod pooler {
+    use std::net::Ipv4Addr;
+
+    use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{TcpListener, TcpStream};
+    use tokio_util::task::AbortOnDropHandle;
+
+    use crate::support::{Port, block_on};
+
+    /// Treats one startup parameter as a pooler does, and passes everything else on.
+    pub struct Pooler {
+        port: Port,
+        _task: AbortOnDropHandle<()>,
+    }
+
+    impl Pooler {
+        pub fn to(target: u16, parameter: &'static str, refuse: bool) -> Self {
+            let port = Port::reserve();
+            let listener = block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, port.number()))).unwrap();
+            let accept = async move {
+                while let Ok((near, _)) = listener.accept().await {
+                    tokio::spawn(relay(near, target, parameter, refuse));
+                }
+            };
+            block_on(async { Self { port, _task: AbortOnDropHandle::new(tokio::spawn(accept)) } })
+        }
+
+        pub fn port(&self) -> u16 {
+            self.port.number()
+        }
+    }
+
+    async fn relay(mut near: TcpStream, target: u16, parameter: &str, refuse: bool) -> io::Result<()> {
+        let mut startup = vec![0; near.read_u32().await? as usize - 4];
+        near.read_exact(&mut startup).await?;
+        let fields: Vec<_> = startup[4..].split_inclusive(|byte| *byte == 0).collect();
+        let kept = fields.chunks(2).filter(|pair| !pair[0].starts_with(parameter.as_bytes()));
+        let kept = [startup[..4].to_vec(), kept.flat_map(<[_]>::concat).collect()].concat();
+        let framed = |body: &[u8]| [&(body.len() as u32 + 4).to_be_bytes(), body].concat();
+        if refuse && kept != startup {
+            near.write_u8(b'E').await?;
+            return near.write_all(&framed(b"SFATAL\0C08P01\0Munsupported startup parameter\0\0")).await;
+        }
+        let mut far = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
+        far.write_all(&framed(&kept)).await?;
+        io::copy_bidirectional(&mut near, &mut far).await.map(drop)
+    }
+}
