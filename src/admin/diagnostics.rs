@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use super::{Admin, Answer, answer, compile, iso_time, parse_body};
 use crate::config::SourceConfig;
 use crate::ids::unix_ms;
-use crate::postgres::{Source, SourceError, catalog, preflight};
+use crate::postgres::{Source, SourceError, catalog, preflight, rules_check};
 use crate::protocol::ApiError;
-use crate::rules::{Diagnostic, Rules};
+use crate::rules::{Diagnostic, Diagnostics, Rules};
 use crate::telemetry::status::{AgentStatus, Level, Problem, TableStatus};
 
 #[derive(Deserialize)]
@@ -102,26 +102,20 @@ pub async fn validate(State(admin): State<Admin>, body: Result<Bytes, BytesRejec
             return answer(json!({"connections": [], "errors": errors}));
         }
     };
-    let mut errors = Vec::from_iter(rules.warnings().iter().map(|warning| located(warning, &text)));
-    let Some(config) = &admin.config.source else { return answer(json!({"connections": [], "errors": errors})) };
-    let tables = match check_tables(&admin.source()?, &rules).await {
-        Ok((tables, found)) => {
-            errors.extend(found.iter().map(|found| located(found, &text)));
-            tables
-        }
-        Err(error) => {
-            errors.push(problem(&error.problem()));
-            Vec::new()
-        }
+    let warnings = Vec::from_iter(rules.warnings().iter().map(|warning| located(warning, &text)));
+    let Some(config) = &admin.config.source else { return answer(json!({"connections": [], "errors": warnings})) };
+    let (tables, errors) = match check_tables(&admin, &admin.source()?, &rules).await {
+        Ok((tables, found)) => (tables, found.iter().map(|found| located(found, &text)).collect()),
+        Err(error) => (Vec::new(), [warnings, vec![problem(&error.problem())]].concat()),
     };
     let connection = json!({"id": config.id, "tag": config.tag, "slot_name": "", "initial_replication_done": false, "tables": tables});
     answer(json!({"connections": [connection], "errors": errors}))
 }
 
 /// Each table that the rules name or match, and what the database says against them.
-async fn check_tables(source: &Source, rules: &Rules) -> Result<(Vec<Value>, Vec<Diagnostic>), SourceError> {
+async fn check_tables(admin: &Admin, source: &Source, rules: &Rules) -> Result<(Vec<Value>, Diagnostics), SourceError> {
     let connection = source.connect().await?;
-    let found: Vec<Diagnostic> = Vec::new();
+    let found = rules_check::check(&connection, source, rules, admin.config.allow_row_level_security).await?;
     let shapes = catalog::tables(&connection, source, rules.tables()).await?;
     let mut tables = Vec::new();
     for pattern in rules.tables() {

@@ -27,7 +27,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
-pub use fleet::{Fleet, FleetError, Survey};
+pub use fleet::{Fleet, Survey};
 pub use report::{Health, Report, Role, Version, label};
 
 use crate::config::{Config, SourceConfig};
@@ -123,11 +123,15 @@ impl Admin {
 
     /// Of this process, and of the agents that it tails.
     async fn full_report(&self) -> Report {
-        let mut reports = vec![self.report()];
-        let Some(agents) = &self.agents else { return reports.remove(0) };
-        let survey = agents.survey_agents().await;
-        reports.extend(survey.reports);
-        Survey { reports, ..survey }.merged()
+        // Asked first, so that the report then shows what came of the change.
+        let configured = self.deploys.as_ref().zip(self.config.sync_config.as_ref());
+        let reload_pending = configured.is_some_and(|(control, source)| control.is_behind(source));
+        let mut survey = match &self.agents {
+            Some(agents) => agents.survey_agents().await,
+            None => Survey::default(),
+        };
+        survey.reports.insert(0, Report { reload_pending, ..self.report() });
+        survey.merged()
     }
 
     /// A server holds no rules apart from its logs, and says nothing of them.
@@ -136,9 +140,13 @@ impl Admin {
             Some(control) => control.rules_of(&agent.name),
             None if self.server.is_some() => None,
             // The file may have changed since the agent read it.
-            None => self.config.sync_config.as_ref()?.read().ok().filter(|text| {
-                Rules::compile(text).is_ok_and(|rules| format!("{:032x}", rules.fingerprint()) == agent.rules_hash)
-            }),
+            None => self
+                .config
+                .sync_config
+                .as_ref()?
+                .read()
+                .ok()
+                .filter(|text| Rules::compile(text).is_ok_and(|rules| rules.hash() == agent.rules_hash)),
         }
     }
 

@@ -108,7 +108,7 @@ impl Agent {
     ) -> Result<Self, StateError> {
         let reporter = Reporter::new(site.board.add(AgentStatus {
             name: version.name.clone(),
-            rules_hash: format!("{:032x}", rules.fingerprint()),
+            rules_hash: rules.hash(),
             target: matches!(
                 wishes.borrow().intent,
                 Intent::Supervised { target: true } | Intent::Roster { target: true, .. }

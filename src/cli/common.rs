@@ -52,6 +52,7 @@ impl ConfigArg {
         for warning in &config.warnings {
             tracing::warn!("{warning}");
         }
+        tracing::debug!("{config:?}");
         Ok(Arc::new(config))
     }
 }

@@ -5,6 +5,7 @@
 
 mod agent;
 mod common;
+mod deploy;
 mod doctor;
 mod health;
 mod progress;
@@ -38,56 +39,34 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
-
     Agent(agent::Args),
-
     Serve(serve::Args),
-
     Validate(validate::Args),
-
     Doctor(doctor::Args),
-
     Status(status::Args),
-
-    // Deploy(deploy::Args),
+    Deploy(deploy::Args),
     Health(health::Args),
-
     Slots(slots::Args),
-
     Verify(verify::Args),
-
     Tail(tail::Args),
-
     Token(token::Args),
-
     Sync(sync::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(args),
-
         Command::Agent(args) => agent::run(args),
-
         Command::Serve(args) => serve::run(args),
-
         Command::Validate(args) => validate::run(args),
-
         Command::Doctor(args) => doctor::run(args),
-
         Command::Status(args) => status::run(args),
-
-        // Command::Deploy(args) => deploy::run(args),
+        Command::Deploy(args) => deploy::run(args),
         Command::Health(args) => health::run(args),
-
         Command::Slots(args) => slots::run(args),
-
         Command::Verify(args) => verify::run(args),
-
         Command::Tail(args) => tail::run(args),
-
         Command::Token(args) => token::run(args),
-
         Command::Sync(args) => sync::run(args),
     }
 }

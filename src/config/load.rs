@@ -3,7 +3,7 @@
 //! Invariant: a base64 form wins over a file, and a variable wins over a key.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;

@@ -168,7 +168,8 @@ impl Default for Limits {
         Self {
             max_concurrent_connections: 10_000,
             max_buckets_per_connection: 10_000,
-            max_parameter_query_results: 10_000,
+            // A nested lookup reads more results than it yields buckets.
+            max_parameter_query_results: 50_000,
             max_data_fetch_concurrency: 10,
         }
     }

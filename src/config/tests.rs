@@ -59,7 +59,7 @@ system: {logging: {level: verbose, format: json}}
     assert_eq!(config.client_auth.keys, [serde_json::json!({"kty": "oct", "kid": "1", "k": "9000"})]);
     assert!(config.client_auth.supabase && config.api_tokens[0].matches("hunter2"));
     assert!(!config.api_tokens[0].matches("hunter"));
-    assert_eq!((config.limits.max_buckets_per_connection, config.limits.max_parameter_query_results), (50, 10_000));
+    assert_eq!((config.limits.max_buckets_per_connection, config.limits.max_parameter_query_results), (50, 50_000));
     assert_eq!(config.probes, Probes { http: true, filesystem: false });
     assert_eq!(config.logging, Logging { level: LevelFilter::DEBUG, format: LogFormat::Json });
     assert_eq!(config.warnings.len(), 1, "{:?}", config.warnings);

@@ -61,6 +61,8 @@ pub struct Control {
 struct Shared {
     rules: BTreeMap<String, Arc<Rules>>,
     problem: Option<Problem>,
+    /// The configured text that has been deployed or refused.
+    settled: Option<Result<String, String>>,
 }
 
 struct Request {
@@ -86,6 +88,12 @@ impl Control {
     /// Why the configured rules were not deployed.
     pub fn problem(&self) -> Option<Problem> {
         self.shared.lock().problem.clone()
+    }
+
+    /// Whether `source` holds something that has been neither deployed nor refused yet.
+    pub fn is_behind(&self, source: &SyncConfigSource) -> bool {
+        let now = source.read().map_err(|error| error.to_string());
+        self.shared.lock().settled != Some(now)
     }
 
     async fn ask(&self, rules: Option<String>) -> Result<String, DeployError> {

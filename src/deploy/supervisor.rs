@@ -91,6 +91,7 @@ impl Supervisor {
     async fn supervise(&mut self, hangups: &mut Signal) -> Result<(), StateError> {
         let mut seen = self.configured.clone();
         loop {
+            self.shared.lock().settled.clone_from(&self.configured);
             let changed = tokio::select! {
                 biased;
                 () = self.stop.cancelled() => return Ok(()),

@@ -1,22 +1,21 @@
 //! The agents that a server knows of, and its requests to them.
 //!
-//! Invariant: each address of each URL's host is an agent of its own, with its own connections. A
-//! request never goes through a proxy or follows a redirect, so the token reaches nobody else.
+//! Invariant: each address of each URL's host is an agent of its own, with its own connections.
 
-use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Method, RequestBuilder, Response};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use url::{Host, Url};
+use url::Url;
 
 use super::endpoint::{Caller, MarkerRequest, VERSION};
 use super::{AgentPosition, FeedError, Timing};
 use crate::config::Secret;
+use crate::dial::{self, Dialer};
 use crate::ids::{ClientHash, HistoryId, Position, random_bytes};
 use crate::log::Resume;
 
@@ -26,7 +25,7 @@ const MAX_REPLY_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum LinkError {
-    #[error("{}", causes(.0))]
+    #[error("{}", dial::cause(.0))]
     Http(#[from] reqwest::Error),
     #[error("it answered {status}: {reason}")]
     Refused { status: u16, reason: String },
@@ -36,16 +35,10 @@ pub(super) enum LinkError {
     Silent(Duration),
 }
 
-/// reqwest's own message says only that the request failed.
-fn causes(error: &reqwest::Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    causes.last().map_or_else(|| error.to_string(), |cause| cause.to_string())
-}
-
 /// What all requests have in common.
 struct Access {
     token: Secret,
-    roots: Option<Vec<Certificate>>,
+    dialer: Dialer,
     caller: Caller,
     timing: Timing,
     /// Signalled whenever an agent's list of histories changes.
@@ -54,15 +47,7 @@ struct Access {
 
 impl Access {
     fn client(&self, url: &Url, address: Option<SocketAddr>) -> reqwest::Result<Client> {
-        let mut builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        if let Some(roots) = self.roots.clone().or_else(|| (url.scheme() == "http").then(Vec::new)) {
-            // For plain HTTP this spares reading the system's certificates, of which an image may have none.
-            builder = builder.tls_certs_only(roots);
-        }
-        if let (Some(domain), Some(address)) = (url.domain(), address) {
-            builder = builder.resolve(domain, address);
-        }
-        builder.connect_timeout(self.timing.request).build()
+        self.dialer.client(url, address, self.timing.request)
     }
 }
 
@@ -91,16 +76,15 @@ pub(super) struct Agents {
 impl Agents {
     pub fn new(urls: &[String], token: Secret, ca_pem: Option<&str>, timing: Timing) -> Result<Self, FeedError> {
         let bad_ca = || FeedError::Setup("slotcar.tls.ca holds no certificate; it must be a PEM file".into());
-        let parse = |pem: &str| Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|roots| !roots.is_empty());
-        let roots = ca_pem.map(|pem| parse(pem).ok_or_else(bad_ca)).transpose()?;
+        let dialer = ca_pem.map_or(Some(Dialer::default()), Dialer::trusting).ok_or_else(bad_ca)?;
         let caller = Caller { server: u64::from_le_bytes(random_bytes()) };
-        let access = Arc::new(Access { token, roots, caller, timing, changes: watch::Sender::new(()) });
+        let access = Arc::new(Access { token, dialer, caller, timing, changes: watch::Sender::new(()) });
         let mut names = Vec::new();
         for url in urls {
             let url = parse_url(url)?;
             access
                 .client(&url, None)
-                .map_err(|error| FeedError::Setup(format!("cannot set up TLS for {url}: {}", causes(&error))))?;
+                .map_err(|error| FeedError::Setup(format!("cannot set up TLS for {url}: {}", dial::cause(&error))))?;
             names.push(Arc::new(Name { url, agents: watch::Sender::new(None), access: access.clone() }));
         }
         Ok(Self { names, access })
@@ -151,7 +135,7 @@ impl Name {
         let (mut resolved_at, mut failing) = (Instant::now(), false);
         let resolve = async {
             loop {
-                match self.addresses().await {
+                match dial::addresses(&self.url, self.access.timing.request).await {
                     Ok(addresses) => {
                         self.set_addresses(&addresses);
                         (resolved_at, failing) = (Instant::now(), false);
@@ -176,18 +160,6 @@ impl Name {
             }
         };
         tokio::join!(resolve, poll);
-    }
-
-    async fn addresses(&self) -> std::io::Result<Vec<SocketAddr>> {
-        let port = self.url.port_or_known_default().unwrap_or(80);
-        match self.url.host() {
-            Some(Host::Ipv4(ip)) => Ok(vec![(ip, port).into()]),
-            Some(Host::Ipv6(ip)) => Ok(vec![(ip, port).into()]),
-            _ => {
-                let lookup = tokio::net::lookup_host((self.url.host_str().unwrap_or_default(), port));
-                Ok(tokio::time::timeout(self.access.timing.request, lookup).await??.collect())
-            }
-        }
     }
 
     pub fn set_addresses(&self, addresses: &[SocketAddr]) {

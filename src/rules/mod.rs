@@ -72,6 +72,11 @@ impl Rules {
         self.fingerprint
     }
 
+    /// The fingerprint as operators see it.
+    pub fn hash(&self) -> String {
+        format!("{:032x}", self.fingerprint)
+    }
+
     pub fn value_options(&self) -> ValueOptions {
         self.value_options
     }

@@ -6,6 +6,7 @@ pub mod support;
 
 mod agent;
 mod client;
+mod admin;
 mod harness;
 mod postgres;
 mod redeploy;

@@ -18,7 +18,7 @@ const POLL_MS = 1000;
 const PLOT_MS = 10 * 60 * 1000;
 
 /** @type {Report[]} */
-let history = [];
+let samples = [];
 let timer = 0;
 
 /** @param {string} id */
@@ -113,10 +113,10 @@ function lagPlot({ versions, now_ms: now }) {
   const [width, height, left, edge] = [Math.max(300, byId("summary").clientWidth - 34), 130, 54, 18];
   const shown = versions.filter((version) => version.state !== "retired");
   const series = shown.map(({ name }) =>
-    history.flatMap((at) => at.versions.filter((old) => old.name === name).map((old) => [at.now_ms, old.lag_seconds])),
+    samples.flatMap((at) => at.versions.filter((old) => old.name === name).map((old) => [at.now_ms, old.lag_seconds])),
   );
   const top = 2 ** Math.ceil(Math.log2(Math.max(1, ...series.flat().map(([, lag]) => lag))));
-  const span = Math.max(10_000, now - history[0].now_ms);
+  const span = Math.max(10_000, now - samples[0].now_ms);
   const x = (/** @type {number} */ at) => width - ((now - at) / span) * (width - left);
   const y = (/** @type {number} */ lag) => height - edge - (lag / top) * (height - edge - 6);
   const grid = [0, top / 2, top].flatMap((lag) => [
@@ -148,7 +148,7 @@ function replace(id, children) {
 function draw(report) {
   const { now_ms: now, versions } = report;
   const lags = { ...report, versions: versions.map((version) => ({ ...version, tables: [], problems: [] })) };
-  history = [...history.filter((old) => old.now_ms > now - PLOT_MS && old.now_ms < now), lags];
+  samples = [...samples.filter((old) => old.now_ms > now - PLOT_MS && old.now_ms < now), lags];
   byId("process").textContent = `${report.slotcar_version}, ${report.role}`;
   replace("summary", summary(report));
   replace("problems", [
