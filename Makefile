@@ -4,8 +4,9 @@
 POSTGRES := postgres$(if $(PG),=$(PG))
 
 NODE_MODULES := tests/sdk/node_modules/.package-lock.json
+NODE_BIN := tests/sdk/node_modules/.bin
 
-.PHONY: bench demo soak test test-sdk lint lint-rust lint-shell lint-js
+.PHONY: bench demo soak test test-sdk test-deploy test-image deploy-files lint lint-rust lint-shell lint-js
 
 demo:
 	scripts/with rust -- cargo build --locked
@@ -28,17 +29,35 @@ SOAK_SECONDS ?= 1200
 soak:
 	SOAK_SECONDS=$(SOAK_SECONDS) scripts/with rust $(POSTGRES) -- cargo test --locked --test it -- --nocapture soak
 
+HELM := conda:kubernetes-helm
+CLUSTER := conda:kubernetes-server conda:kubernetes-client conda:etcd
+
+test-deploy:
+	scripts/with rust $(POSTGRES) $(HELM) $(CLUSTER) conda:docker-compose prometheus promtool chromium -- \
+	  cargo test --locked --test deploy -- --skip image:: $(ONLY)
+
+# Needs root, and makes a release build.
+test-image:
+	scripts/with rust buildah -- scripts/build-test-image
+	scripts/with rust $(POSTGRES) buildah -- cargo test --locked --test deploy -- image::
+
+deploy-files:
+	scripts/with $(HELM) -- scripts/render-deploy
+
 lint: lint-rust lint-shell lint-js
 
 lint-rust:
 	scripts/with rust -- cargo fmt --check
-	scripts/with rust -- cargo clippy --locked --all-targets --test sdk -- -D warnings
+	scripts/with rust -- cargo clippy --locked --all-targets --test sdk --test deploy -- -D warnings
 
 lint-shell:
 	git grep -lE '^#!.*(/| )(ba)?sh$$' | scripts/with shellcheck -- xargs shellcheck
 
 lint-js: $(NODE_MODULES)
 	cd tests/sdk && ../../scripts/with node -- node_modules/.bin/eslint --max-warnings 0
+	scripts/with node -- $(NODE_BIN)/eslint --max-warnings 0 --config tests/sdk/eslint.config.js src/admin/page
+	scripts/with node -- $(NODE_BIN)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --module es2022 \
+	  --moduleDetection force src/admin/page/status.js
 
 $(NODE_MODULES): tests/sdk/package-lock.json
 	cd tests/sdk && ../../scripts/with node -- npm ci

@@ -1,0 +1,113 @@
+//! A real Prometheus scrapes a real deploy.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+use crate::tools::*;
+
+struct Prometheus {
+    _process: Process,
+    port: Port,
+    _folder: tempfile::TempDir,
+}
+
+impl Prometheus {
+    fn scraping(services: &[(&Service, &str)]) -> Self {
+        let (folder, port) = (tempfile::tempdir().unwrap(), Port::reserve());
+        let targets = services.iter().map(|(service, component)| {
+            let address = service.metrics_url().replace("http://", "").replace("/metrics", "");
+            json!({"targets": [address], "labels": {"namespace": "shop", "release": "sync", "component": component}})
+        });
+        let config = json!({
+            "global": {"scrape_interval": "1s"},
+            "scrape_configs": [{"job_name": "slotcar", "static_configs": Vec::from_iter(targets)}],
+        });
+        fs::write(folder.path().join("prometheus.yml"), config.to_string()).unwrap();
+        let mut command = Command::new("prometheus");
+        command.current_dir(folder.path()).args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
+        command.arg(format!("--web.listen-address=127.0.0.1:{}", port.number()));
+        Self { _process: Process::spawn(&mut command, &folder.path().join("log"), Signal::KILL), port, _folder: folder }
+    }
+
+    /// Waits for a result that is a number. A misspelt metric is no error to Prometheus, only empty.
+    fn wait_for(&self, query: &str) -> Vec<Value> {
+        let url = reqwest::Url::parse_with_params(&(self.port.url() + "/api/v1/query"), [("query", query)]).unwrap();
+        eventually_some(&format!("data for {query}"), || {
+            let reply = Http::get(url.as_str()).try_send().ok().filter(|reply| reply.status != 503)?;
+            let results = items(&reply.data()["result"]).to_vec();
+            results.iter().any(|result| result["value"][1] != "NaN").then_some(results)
+        })
+    }
+}
+
+fn metric_names(text: &str) -> BTreeSet<&str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| word.starts_with("slotcar_")).collect()
+}
+
+#[test]
+fn every_panel_and_every_alert_finds_its_data_in_a_real_deploy() {
+    let pg = Postgres::start_with(&["max_slot_wal_keep_size = 1GB"]);
+    let bank = Bank::open(&pg, 100);
+    let roster = Roster::new("v1", &["v1", "v2"]);
+    let blue = Service::agent(&pg, "v1", &bank::rules("blue")).roster(&roster).started();
+    let green = Service::agent(&pg, "v2", &bank::rules("green")).roster(&roster).started();
+    let server = Service::serve(&[blue.url(), green.url()]).started();
+    let alone = Service::run(&pg, &bank::rules("alone")).started();
+    let prometheus = Prometheus::scraping(&[(&blue, "agent"), (&green, "agent"), (&server, "server")]);
+    let auditor = bank.auditor(&[server.url()]);
+    bank.reaches(&auditor, "blue");
+    prometheus.wait_for(r#"slotcar_serving_rules_info{rules_version="v1"}"#);
+    roster.set("v2", &["v1", "v2"]);
+    bank.reaches(&auditor, "green");
+    for truth in [
+        r#"slotcar_serving_rules_info{rules_version="v2"} unless on () slotcar_serving_rules_info{rules_version="v1"}"#,
+        r#"slotcar_rules_state{rules_version="v1", state="standby"} == 1"#,
+        r#"slotcar_rules_state{rules_version="v2", state="active"} == 1"#,
+        r#"rate(slotcar_rows_total{rules_version="v2", op="update"}[1m]) > 0"#,
+        "slotcar_connections == 1",
+        "slotcar_sent_bytes_total > 0",
+        r#"slotcar_resyncs_total{reason="version_switch"} == 1"#,
+        "max(slotcar_replication_lag_seconds) < 10",
+        "slotcar_tail_lag_seconds < 10",
+    ] {
+        prometheus.wait_for(truth);
+    }
+
+    let dashboard: Value = serde_json::from_str(&read("deploy/grafana/slotcar.json")).unwrap();
+    let panels = Vec::from_iter(items(&dashboard["panels"]).iter().filter(|panel| panel["type"] != "row"));
+    assert!(panels.len() >= 20);
+    let filled = |query: &str| {
+        let variables = [("$namespace", "shop"), ("$release", "sync"), ("$version", ".*"), ("$__rate_interval", "1m")];
+        variables.iter().fold(query.to_owned(), |query, (name, value)| query.replace(name, value))
+    };
+    for panel in panels {
+        let described = panel["description"].is_string() && panel["fieldConfig"]["defaults"]["unit"].is_string();
+        assert!(described && !items(&panel["targets"]).is_empty(), "{panel}");
+        for target in items(&panel["targets"]) {
+            prometheus.wait_for(&filled(text(&target["expr"])));
+        }
+    }
+    for variable in items(&dashboard["templating"]["list"]).iter().filter(|variable| variable["type"] == "query") {
+        let arguments = text(&variable["query"]).trim_start_matches("label_values(").trim_end_matches(')');
+        let (series, label) = arguments.rsplit_once(", ").unwrap();
+        assert!(prometheus.wait_for(&filled(series))[0]["metric"][label].is_string(), "{variable}");
+    }
+
+    alone.wait_until_ready();
+    let scrapes = [&green, &server, &alone].map(|service| Http::get(&service.metrics_url()).send().text);
+    for scrape in &scrapes {
+        fs::write(server.path("scrape"), scrape).unwrap();
+        Finished::run(tool("sh").args(["-c", "promtool check metrics <\"$0\""]).arg(server.path("scrape"))).success();
+        assert!(!scrape.contains(bank::OWNER) && !scrape.contains("accounts"), "{scrape}");
+    }
+    let types = scrapes.iter().flat_map(|scrape| scrape.lines()).filter(|line| line.starts_with("# TYPE"));
+    let exported: BTreeSet<_> = types.flat_map(metric_names).collect();
+    for rule in crate::alerts::rules() {
+        assert!(metric_names(text(&rule["expr"])).is_subset(&exported), "{rule}");
+    }
+    assert_eq!(metric_names(&read("docs/monitoring.md")), exported, "docs/monitoring.md lists other metrics");
+}
