@@ -7,6 +7,7 @@ pub mod support;
 mod agent;
 mod client;
 mod admin;
+mod cluster;
 mod harness;
 mod postgres;
 mod redeploy;
