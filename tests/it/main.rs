@@ -4,9 +4,9 @@
 
 pub mod support;
 
+mod admin;
 mod agent;
 mod client;
-mod admin;
 mod cluster;
 mod harness;
 mod postgres;
