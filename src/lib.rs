@@ -2,39 +2,25 @@
 //!
 //! The service is the `slotcar` binary. The library's public interface is [`client`].
 
-// Imports point only down this list.
-mod cli;
-
+// docs/architecture.md gives the order in which these may import each other.
 mod admin;
-
-mod audit;
-
-mod deploy;
-
 mod agent;
-
-mod server;
-
+mod audit;
+mod cli;
 pub mod client;
-
-mod feed;
-
-mod postgres;
-
-mod state;
-
-mod log;
-
-mod rules;
-
-mod protocol;
-
-mod config;
-mod telemetry;
-
 mod codec;
+mod config;
+mod deploy;
 mod dial;
+mod feed;
 mod ids;
+mod log;
+mod postgres;
+mod protocol;
+mod rules;
+mod server;
+mod state;
+mod telemetry;
 mod value;
 mod yaml;
 

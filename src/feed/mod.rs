@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 pub use self::endpoint::endpoint;
-pub use self::local::{Local, MarkerBatch, MarkerDesk, Offer};
+pub use self::local::{Local, MarkerDesk, Offer};
 pub use self::remote::Remote;
 use crate::ids::{ClientHash, HistoryId, Position, SourceTag};
 use crate::log::{Log, LogError};

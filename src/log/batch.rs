@@ -97,10 +97,6 @@ impl Batch {
         self.arena.len() + self.ops.len() * size_of::<Pushed>() + buckets + self.wakes.len() * 8
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.ops.is_empty() && self.wakes.is_empty() && self.checkpoint.is_none() && self.activation.is_none()
-    }
-
     pub fn clear(&mut self) {
         self.arena.clear();
         self.arena.shrink_to(KEEP_BYTES);

@@ -50,7 +50,7 @@ pub use self::op::{Op, OpKind};
 pub use self::replica::Replica;
 pub use self::shared::{Commit, ListenGuard, Log, Touched};
 pub use self::ship::Shipper;
-pub use self::view::{Cursor, Summary, View};
+pub use self::view::{Cursor, View};
 #[cfg(any(test, fuzzing))]
 pub use self::wire::fuzz;
 pub use self::wire::{Event, Message, Resume};

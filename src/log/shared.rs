@@ -26,8 +26,6 @@ pub struct Commit {
     pub view: Arc<View>,
     pub touched: Touched,
     pub wakes: Vec<ClientHash>,
-    /// The log's latest activation, whether or not this commit made it.
-    pub activation: Option<Position>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -268,7 +268,7 @@ impl Writer {
         if let (Some(Changes { buckets, wakes, everything }), Some(view)) = (due, view) {
             let touched =
                 if everything { Touched::Everything } else { Touched::Buckets(buckets.into_iter().collect()) };
-            self.log.announce(&Commit { view, touched, wakes, activation: self.written.mark.activation });
+            self.log.announce(&Commit { view, touched, wakes });
         }
         Ok(())
     }

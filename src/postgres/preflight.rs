@@ -6,9 +6,8 @@
 use serde::Deserialize;
 use tokio_postgres::types::Type;
 
-use super::connection::{from_json, parse};
+use super::connection::from_json;
 use super::{Connection, Source, SourceError};
-use crate::ids::Lsn;
 use crate::telemetry::status::Problem;
 
 #[derive(Clone, Debug)]
@@ -18,7 +17,6 @@ pub struct SourceInfo {
     pub system_id: u64,
     pub database_oid: u32,
     pub publication_oid: u32,
-    pub wal_end: Lsn,
     pub free_slots: u32,
     pub warnings: Vec<Problem>,
 }
@@ -34,7 +32,6 @@ pub async fn check(connection: &Connection, source: &Source) -> Result<SourceInf
         system_id: facts.system_id(),
         database_oid: facts.database_oid,
         publication_oid: Publication::check(facts.publication.as_ref(), source.publication())?.oid,
-        wal_end: parse(facts.wal_end.as_deref().ok_or(SourceError::Standby)?)?,
         free_slots: facts.free_slots,
         warnings: facts.warnings(),
     })
@@ -58,7 +55,7 @@ pub struct Facts {
     system_id: i64,
     database_oid: u32,
     /// `None` on a standby.
-    wal_end: Option<String>,
+    is_standby: bool,
     wal_level: String,
     encoding: String,
     may_replicate: bool,
@@ -75,7 +72,7 @@ impl Facts {
                 'role', current_user, 'database', current_database(),
                 'system_id', (SELECT system_identifier FROM pg_control_system()),
                 'database_oid', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
-                'wal_end', CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END,
+                'is_standby', pg_is_in_recovery(),
                 'wal_level', current_setting('wal_level'), 'encoding', current_setting('server_encoding'),
                 'wal_is_capped', current_setting('max_slot_wal_keep_size') <> '-1',
                 'max_slots', slots, 'free_slots', greatest(slots - (SELECT count(*) FROM pg_replication_slots), 0),
@@ -98,7 +95,7 @@ impl Facts {
     pub fn faults(&self, source: &Source) -> Vec<SourceError> {
         let role = || self.role.clone();
         let faults = [
-            self.wal_end.is_none().then_some(SourceError::Standby),
+            self.is_standby.then_some(SourceError::Standby),
             (self.wal_level != "logical").then(|| SourceError::WalLevel(self.wal_level.clone())),
             (!self.may_replicate).then(|| SourceError::NoReplicationRight { role: role() }),
             self.denied_function.clone().map(|function| SourceError::NoMarkerRight { role: role(), function }),

@@ -44,7 +44,7 @@ fn dead_ops_are_left_out_before_and_after_compaction() {
         assert_eq!(transcript(view, "b", 0), "4 put 3, 6 put 2, 7 move");
         assert_eq!(transcript(view, "b", 4), "6 put 2, 7 remove 4");
         assert_eq!(transcript(view, "none", 0), "");
-        assert_eq!(view.summary(BucketRef::data("none")).unwrap(), Summary::default());
+        assert_eq!(view.summary(BucketRef::data("none")).unwrap(), Default::default());
         author.check(view);
     }
     assert_eq!(transcript(&before, "b", 1), "3 remove 1, 4 put 3, 6 put 2, 7 remove 4");
@@ -57,7 +57,7 @@ fn a_commit_shows_only_what_is_synced_and_within_its_checkpoint() {
     let (log, commits) = (writer.log(), Arc::new(Mutex::new(Vec::new())));
     let heard = commits.clone();
     let guard = log.listen(Box::new(move |commit| {
-        heard.lock().push((commit.view.position(), commit.touched.clone(), commit.wakes.clone(), commit.activation));
+        heard.lock().push((commit.view.position(), commit.touched.clone(), commit.wakes.clone()));
     }));
     let mut batch = Batch::default();
     author.write(&mut batch, "a", 1, Some(b"{}"));
@@ -66,7 +66,7 @@ fn a_commit_shows_only_what_is_synced_and_within_its_checkpoint() {
     let at_first = author.clone();
     author.write(&mut batch, "b", 1, Some(b"{}"));
     writer.append(&mut batch, &[]).unwrap();
-    assert!(batch.is_empty() && log.view().is_none());
+    assert!(batch.bytes() == 0 && log.view().is_none());
     writer.sync().unwrap();
     at_first.check(&log.view().unwrap());
 
@@ -75,10 +75,7 @@ fn a_commit_shows_only_what_is_synced_and_within_its_checkpoint() {
     batch.activate(first);
     author.finish(&mut writer, &mut batch);
     let touched = |name| Touched::Buckets(vec![BucketRef::data(name).hash()]);
-    let expected = [
-        (first, touched("a"), vec![ClientHash(7)], None),
-        (author.position, touched("b"), vec![ClientHash(8)], Some(first)),
-    ];
+    let expected = [(first, touched("a"), vec![ClientHash(7)]), (author.position, touched("b"), vec![ClientHash(8)])];
     drop(guard);
     author.commit(&mut writer, "a", [2]);
     assert_eq!(*commits.lock(), expected);
@@ -114,7 +111,7 @@ fn lookups_give_live_values_and_are_apart_from_buckets() {
         };
         view.lookup("k", &mut collect).unwrap();
         assert_eq!(values, ["x", "z"]);
-        assert_eq!(view.summary(BucketRef::data("k")).unwrap(), Summary::default());
+        assert_eq!(view.summary(BucketRef::data("k")).unwrap(), Default::default());
         writer.settle().unwrap();
     }
 }
