@@ -19,7 +19,7 @@ use crate::dial::{self, Dialer};
 use crate::ids::{ClientHash, HistoryId, Position, random_bytes};
 use crate::log::Resume;
 
-/// How long the last known addresses stand in for a name that does not resolve.
+/// How long the last known addresses stand in for a name that does not resolve, unless they answer.
 const STALE_ADDRESSES: Duration = Duration::from_secs(60);
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
@@ -41,7 +41,7 @@ struct Access {
     dialer: Dialer,
     caller: Caller,
     timing: Timing,
-    /// Signalled whenever an agent's list of histories changes.
+    /// Signalled whenever the agents or their lists of histories change.
     changes: watch::Sender<()>,
 }
 
@@ -102,6 +102,12 @@ impl Agents {
         self.all()
     }
 
+    /// Whether every name has been looked up, and every agent has answered or failed to.
+    pub fn all_tried(&self) -> bool {
+        let tried = |agents: &Vec<Arc<Agent>>| agents.iter().all(|agent| agent.last.lock().is_some());
+        self.names.iter().all(|name| name.agents.borrow().as_ref().is_some_and(tried))
+    }
+
     pub fn changes(&self) -> watch::Receiver<()> {
         self.access.changes.subscribe()
     }
@@ -145,7 +151,8 @@ impl Name {
                             tracing::warn!(agent = %self.url, "cannot resolve the agent's name: {error}");
                         }
                         if resolved_at.elapsed() > STALE_ADDRESSES || self.agents.borrow().is_none() {
-                            self.set_addresses(&[]);
+                            let answering = self.agents().into_iter().filter(|agent| !agent.is_down());
+                            self.set_addresses(&Vec::from_iter(answering.map(|agent| agent.address)));
                         }
                     }
                 }
@@ -178,6 +185,7 @@ impl Name {
         }
         if changed {
             self.agents.send_replace(Some(agents));
+            self.access.changes.send_replace(());
         }
     }
 }

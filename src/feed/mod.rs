@@ -6,6 +6,7 @@
 mod agents;
 mod endpoint;
 mod follow;
+mod keeper;
 mod local;
 mod remote;
 mod retention;
@@ -40,6 +41,7 @@ pub trait Feed: Send + Sync + 'static {
 pub struct AgentPosition {
     pub history: HistoryId,
     pub source: SourceTag,
+    pub created_at_ms: u64,
     pub checkpoint: Option<Position>,
     pub activation: Option<Position>,
 }
@@ -50,6 +52,7 @@ impl AgentPosition {
         Self {
             history: header.history,
             source: header.source,
+            created_at_ms: header.created_at_ms,
             checkpoint: mark.checkpoint,
             activation: mark.activation,
         }

@@ -1,4 +1,4 @@
-//! Decides when a server deletes its copy of a history.
+//! Decides when a server fetches a history, and when it deletes its copy.
 //!
 //! Invariant: a copy that clients may need is never deleted, and silence alone deletes nothing. Time
 //! counts against a copy only while some agent in reach is evidence that it has been retired.
@@ -23,16 +23,40 @@ pub(super) struct Standing {
 impl Standing {
     /// The copy, if it has been activated and has a checkpoint.
     fn active(&self) -> Option<AgentPosition> {
-        self.copy.filter(|copy| copy.activation.is_some() && copy.checkpoint.is_some())
+        self.copy.filter(can_serve)
     }
+}
+
+fn can_serve(log: &AgentPosition) -> bool {
+    log.activation.is_some() && log.checkpoint.is_some()
+}
+
+/// Whether clients get `one` in preference to `other`. Positions of different sources do not compare.
+fn outranks(one: &AgentPosition, other: &AgentPosition) -> bool {
+    if one.source == other.source { one.activation > other.activation } else { one.created_at_ms > other.created_at_ms }
+}
+
+/// A server serves the first copy that it can, so until it has one it fetches no superseded history.
+/// That would take its clients back to the old rules. Until `all_tried`, `offers` may lack the active one.
+pub(super) fn may_fetch(
+    offer: &AgentPosition,
+    offers: &[AgentPosition],
+    all_tried: bool,
+    copies: &[AgentPosition],
+) -> bool {
+    let outranked = |one: &AgentPosition| offers.iter().any(|other| can_serve(other) && outranks(other, one));
+    // Activations that alternate between two sources can outrank each other in a circle.
+    let has_first = offers.iter().any(|one| can_serve(one) && !outranked(one));
+    copies.iter().any(can_serve) || (all_tried && !(has_first && can_serve(offer) && outranked(offer)))
 }
 
 /// The history that clients are served, as far as the feed can tell.
 pub(super) fn leader(all: &[Standing]) -> Option<Standing> {
-    all.iter().filter(|standing| is_leader(standing, all)).max_by_key(|standing| standing.offered).copied()
+    let leaders = all.iter().filter(|standing| is_leader(standing, all));
+    leaders.max_by_key(|standing| standing.copy.map(|copy| copy.created_at_ms)).copied()
 }
 
-/// Whether it has the latest activation of its source. Positions of different sources do not compare.
+/// Whether it has the latest activation of its source.
 fn is_leader(standing: &Standing, all: &[Standing]) -> bool {
     standing.active().is_some_and(|own| {
         !all.iter()
@@ -49,7 +73,11 @@ pub(super) fn grace(standing: &Standing, all: &[Standing], unit: Duration) -> Op
     let leaders = || all.iter().filter(|other| is_leader(other, all));
     if let Some(own) = standing.active() {
         let replaces = |leader: &Standing| match leader.active() {
-            Some(other) => leader.offered && (other.source != own.source || other.checkpoint >= own.checkpoint),
+            Some(other) => {
+                leader.offered
+                    && outranks(&other, &own)
+                    && (other.source != own.source || other.checkpoint >= own.checkpoint)
+            }
             None => false,
         };
         if !leaders().any(replaces) {
@@ -71,10 +99,11 @@ mod tests {
     use super::*;
     use crate::ids::{Position, SourceTag};
 
+    /// Histories are created in the order of their numbers.
     fn copy(history: u64, activation: Option<u64>, checkpoint: u64) -> Standing {
-        let history = HistoryId(history);
+        let (history, created_at_ms) = (HistoryId(history), history);
         let (checkpoint, activation) = (Some(Position(checkpoint)), activation.map(Position));
-        let copy = Some(AgentPosition { history, source: SourceTag(1), checkpoint, activation });
+        let copy = Some(AgentPosition { history, source: SourceTag(1), created_at_ms, checkpoint, activation });
         Standing { history, copy, offered: false, agent_answers: false }
     }
 
@@ -120,5 +149,26 @@ mod tests {
         moved.copy.as_mut().unwrap().source = SourceTag(2);
         assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), moved]), [None, None]);
         assert_eq!(graces(&[disowned(copy(1, Some(10), 50)), offered(moved)]), [Some(1), None]);
+        assert_eq!(
+            graces(&[offered(copy(1, Some(10), 50)), moved]),
+            [None, None],
+            "the former source replaces nothing"
+        );
+    }
+
+    #[test]
+    fn a_server_with_nothing_to_serve_fetches_no_superseded_history() {
+        let mut offers = [copy(1, Some(10), 60), copy(2, Some(20), 60), copy(3, None, 60)].map(|one| one.copy.unwrap());
+        let fetched = |offers: &[AgentPosition; 3], all_tried, copies: &[_]| {
+            offers.map(|offer| may_fetch(&offer, offers, all_tried, copies))
+        };
+        assert_eq!(fetched(&offers, false, &[]), [false; 3]);
+        assert_eq!(fetched(&offers, true, &[]), [false, true, true]);
+        assert_eq!(fetched(&offers, true, &offers[2..]), [false, true, true]);
+        assert_eq!(fetched(&offers, false, &offers[1..]), [true; 3]);
+
+        offers[1].source = SourceTag(2);
+        offers[2].activation = Some(Position(5));
+        assert_eq!(fetched(&offers, true, &[]), [true; 3], "a circle must not keep it from serving");
     }
 }

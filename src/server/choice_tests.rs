@@ -135,6 +135,7 @@ fn a_server_has_caught_up_once_it_serves_the_agents_latest_version_and_checkpoin
     let agent = |history, activation: Option<u64>, checkpoint| AgentPosition {
         history: HistoryId(history),
         source: SOURCE,
+        created_at_ms: history,
         checkpoint: Some(Position(checkpoint)),
         activation: activation.map(Position),
     };

@@ -142,6 +142,29 @@ fn https_trusts_only_the_given_ca() {
 }
 
 #[test]
+fn an_empty_server_offers_the_active_history_before_a_superseded_one() {
+    let (doors, dir) = ([Door::open(), Door::open()], tempfile::tempdir().unwrap());
+    let (old, new) = (History::start(&doors[0], 1, 100), History::start(&doors[1], 2, 200));
+    let to_new = Proxy::to(doors[1].port);
+    to_new.stall();
+    let server = Server::start(dir.path(), &[doors[0].url(), to_new.url()]);
+    eventually("the old agent answers", || server.agents.offering(HistoryId(1)).is_some());
+    holds_for(brisk().keepalive * 10, "it waits for the other", || server.log(1).is_none());
+    to_new.heal();
+    server.reaches(&new);
+    server.reaches(&old);
+
+    let dir = tempfile::tempdir().unwrap();
+    to_new.hold_at("/tail/", 0);
+    let server = Server::start(dir.path(), &[doors[0].url(), to_new.url()]);
+    to_new.wait_until_holding();
+    holds_for(brisk().keepalive * 10, "it waits for the active one", || server.log(1).is_none());
+    to_new.heal();
+    server.reaches(&new);
+    server.reaches(&old);
+}
+
+#[test]
 fn a_retired_history_is_deleted_and_the_served_one_never() {
     let (doors, dir) = ([Door::open(), Door::open()], tempfile::tempdir().unwrap());
     let (mut old, mut new) = (History::start(&doors[0], 1, 100), History::start(&doors[1], 2, 200));
