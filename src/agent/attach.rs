@@ -30,7 +30,12 @@ impl Agent {
     pub(super) fn attach(&mut self) -> Result<Link, Break> {
         let source = &self.site.source;
         let connection = self.wait(source.connect())??;
-        let info = self.wait(preflight::check(&connection, source))??;
+        let checked = self.wait(preflight::check(&connection, source))?;
+        // A lapse ends the history, whose slot must not hold WAL until the publication is mended.
+        if checked.as_ref().is_err_and(SourceError::is_lapse) {
+            self.wait(housekeeping::drop_ended(&self.site, &connection))??;
+        }
+        let info = checked?;
         self.reporter.set(Topic::Settings, info.warnings.clone());
         let replication = match &self.history {
             Some(_) => self.resume(&connection, &info)?,

@@ -20,7 +20,7 @@ use crate::ids::unix_ms;
 use crate::postgres::{Recovery, SourceError};
 use crate::rules::Rules;
 use crate::state::{HistoryRecord, StateError, VersionRecord};
-use crate::telemetry::status::{AgentStatus, ErrorKind, Problem, VersionState};
+use crate::telemetry::status::{AgentStatus, ErrorKind, Problem, SharedStatus, VersionState};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(5);
@@ -109,10 +109,7 @@ impl Agent {
         let reporter = Reporter::new(site.board.add(AgentStatus {
             name: version.name.clone(),
             rules_hash: rules.hash(),
-            target: matches!(
-                wishes.borrow().intent,
-                Intent::Supervised { target: true } | Intent::Roster { target: true, .. }
-            ),
+            target: wishes.borrow().intent.names_us() == Some(true),
             touched_at_ms: unix_ms(),
             heartbeat_at_ms: unix_ms(),
             ..AgentStatus::default()
@@ -127,11 +124,16 @@ impl Agent {
             Err(_) => {
                 if let Some(history) = &mut agent.history {
                     history.served = agent.site.open_log(history.record.id).ok();
+                    agent.reporter.status().activation = history.served.as_ref().and_then(Served::activation);
                 }
             }
             Ok(()) => {}
         }
         Ok(agent)
+    }
+
+    pub fn status(&self) -> SharedStatus {
+        self.reporter.shared()
     }
 
     /// Runs on a thread of its own, as the core computes and waits for the disk.
@@ -154,7 +156,6 @@ impl Agent {
             }
             let had_checkpoint = self.reporter.status().checkpoint.is_some();
             let (pause, handled) = match why {
-                Break::Stopped => return Ok(Outcome::Stopped),
                 Break::Retire if self.version.retired => return Ok(Outcome::Retired),
                 Break::Retire => (Duration::ZERO, self.retire()),
                 Break::Storage(error) if error.is_newer_format() => return Err(error),
@@ -314,6 +315,9 @@ impl Agent {
             let mut work = std::pin::pin!(work);
             loop {
                 self.reporter.touch();
+                if let Some(target) = self.wishes.borrow().intent.names_us() {
+                    self.reporter.status().target = target;
+                }
                 tokio::select! {
                     biased;
                     () = self.stop.cancelled() => return Err(Break::Stopped),

@@ -37,6 +37,10 @@ impl Reporter {
         self.status.lock()
     }
 
+    pub fn shared(&self) -> SharedStatus {
+        self.status.clone()
+    }
+
     /// Shows that the agent's loop is turning.
     pub fn touch(&self) {
         self.status().touched_at_ms = unix_ms();

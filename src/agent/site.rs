@@ -4,6 +4,7 @@
 //! activated after it. Its record stays until its slot is gone.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -34,6 +35,8 @@ pub enum SiteError {
     Source(#[from] SourceError),
     #[error(transparent)]
     Storage(#[from] StateError),
+    #[error("{} holds the copies of a `slotcar serve`; give this process a storage.path of its own", .0.display())]
+    ServersFolder(PathBuf),
 }
 
 pub struct Site {
@@ -54,6 +57,12 @@ pub struct Site {
 pub struct Served {
     log: Arc<Log>,
     _offer: Offer,
+}
+
+impl Served {
+    pub(super) fn activation(&self) -> Option<Position> {
+        self.log.activation()
+    }
 }
 
 impl Site {
@@ -91,8 +100,13 @@ impl Site {
         let unknown =
             site.folder.histories_on_disk().into_iter().filter(|id| records.iter().all(|known| known.id != *id));
         for id in unknown {
+            let served = site.open_log(id).ok();
+            // Ending that history would drop the slot of the agent that it was copied from.
+            if served.as_ref().is_some_and(|served| served.log.is_copy()) {
+                return Err(SiteError::ServersFolder(site.config.storage_path.clone()));
+            }
             tracing::warn!("the catalog does not know history {id}; it is served until a new one is built");
-            site.end_history(&HistoryRecord { id, ..HistoryRecord::default() }, None)?;
+            site.end_history(&HistoryRecord { id, ..HistoryRecord::default() }, served)?;
         }
         records.iter().filter(|record| record.ended).try_for_each(|record| site.end_history(record, None))?;
         Ok(Arc::new(site))
@@ -118,7 +132,7 @@ impl Site {
                 tracing::debug!("history {} cannot be served: {error}", record.id);
                 None
             }
-            Ok(served) => Some(served).filter(|served| served.log.activation().is_some()),
+            Ok(served) => Some(served).filter(|served| served.activation().is_some()),
         };
         self.relics.lock().extend(served.map(|served| (record.id, served)));
         // This frees space, which the catalog may need.
@@ -142,7 +156,7 @@ impl Site {
     pub(super) fn remove_if_replaced(&self, id: HistoryId) -> Result<(), StateError> {
         let latest = *self.latest_activation.lock();
         let mut relics = self.relics.lock();
-        if relics.get(&id).is_some_and(|relic| relic.log.activation() >= latest) {
+        if relics.get(&id).is_some_and(|relic| relic.activation() >= latest) {
             return Ok(());
         }
         relics.remove(&id);

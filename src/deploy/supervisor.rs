@@ -17,7 +17,7 @@ use crate::ids::unix_ms;
 use crate::postgres::preflight;
 use crate::rules::Rules;
 use crate::state::{Deployment, StateError, VersionRecord};
-use crate::telemetry::status::{Problem, VersionState};
+use crate::telemetry::status::{Problem, SharedStatus, VersionState};
 
 /// A change counts once two looks this far apart agree, so that a half-written file is not deployed.
 const WATCH_PERIOD: Duration = Duration::from_millis(400);
@@ -35,8 +35,9 @@ pub struct Supervisor {
 }
 
 struct Version {
-    name: String,
+    record: VersionRecord,
     rules: Arc<Rules>,
+    status: SharedStatus,
     wishes: watch::Sender<Wishes>,
     stop: CancellationToken,
     agent: JoinHandle<Result<Outcome, StateError>>,
@@ -97,10 +98,12 @@ impl Supervisor {
                 () = self.stop.cancelled() => return Ok(()),
                 (outcome, at) = first_to_end(&mut self.versions) => {
                     let version = self.versions.remove(at);
-                    outcome?;
-                    self.forget(&version.name)?;
+                    if outcome? == Outcome::Stopped {
+                        return Ok(());
+                    }
+                    self.forget(&version.record.name)?;
                     // It may have been named as the target again just as it retired.
-                    if self.deployment.target.as_ref() == Some(&version.name) {
+                    if self.deployment.target.as_ref() == Some(&version.record.name) {
                         self.deploy(version.rules, false).await?;
                     }
                     None
@@ -163,20 +166,19 @@ impl Supervisor {
             (Some(text), _) => Arc::new(block_in_place(|| Rules::compile(&text)).map_err(DeployError::Invalid)?),
             (None, None) => return Err(DeployError::Failed("there are no rules to process again".into())),
             (None, Some(target)) => {
-                let agents = self.site.board.agents();
-                let is_active =
-                    agents.iter().any(|agent| agent.name == target.name && agent.state == VersionState::Active);
+                let is_active = target.status.lock().state == VersionState::Active;
                 is_active.then(|| target.rules.clone()).ok_or(DeployError::InProgress)?
             }
         };
         // A version that is replaced frees its slot. If Postgres is out of reach, the new agent says so.
         let Plan { reuse, discard } = self.plan(&rules, afresh);
-        let agents = self.site.board.agents();
-        let frees_a_slot = agents.iter().any(|agent| discard.contains(&agent.name) && agent.slot.is_some());
+        let frees_a_slot =
+            |version: &Version| discard.contains(&version.record.name) && version.status.lock().slot.is_some();
+        let site = self.site.clone();
+        let check = async { preflight::check(&site.source.connect().await?, &site.source).await };
         if reuse.is_none()
-            && !frees_a_slot
-            && let Ok(connection) = self.site.source.connect().await
-            && let Ok(info) = preflight::check(&connection, &self.site.source).await
+            && !self.versions.iter().any(frees_a_slot)
+            && let Some(Ok(info)) = self.stop.run_until_cancelled(check).await
             && let Err(error) = preflight::need_free_slot(&info)
         {
             return Err(DeployError::NoFreeSlot(format!("{error}. {}", error.fix())));
@@ -185,14 +187,13 @@ impl Supervisor {
     }
 
     fn plan(&self, rules: &Rules, afresh: bool) -> Plan {
-        let agents = self.site.board.agents();
         let known = self.versions.iter().map(|version| {
-            let status = agents.iter().find(|agent| agent.name == version.name);
+            let status = version.status.lock();
             Known {
-                name: &version.name,
+                name: &version.record.name,
                 fingerprint: version.rules.fingerprint(),
-                has_served: status.is_some_and(|status| status.activation.is_some()),
-                retired: status.is_none_or(|status| status.state == VersionState::Retired),
+                has_served: status.activation.is_some(),
+                retired: version.record.retired || status.state == VersionState::Retired,
             }
         });
         let wanted = (!afresh).then(|| rules.fingerprint());
@@ -201,19 +202,31 @@ impl Supervisor {
 
     async fn deploy(&mut self, rules: Arc<Rules>, afresh: bool) -> Result<String, StateError> {
         let Plan { reuse, discard } = self.plan(&rules, afresh);
-        let discarded: Vec<_> = self.versions.extract_if(.., |version| discard.contains(&version.name)).collect();
-        for version in discarded {
-            tracing::info!(version = %version.name, "discarding a version that never served");
-            version.stop.cancel();
-            version.agent.await.ok();
-            self.forget(&version.name)?;
+        let pending = Vec::from_iter(self.versions.extract_if(.., |version| discard.contains(&version.record.name)));
+        for Version { record, rules, status, stop, agent, .. } in pending {
+            stop.cancel();
+            let stopped = matches!(agent.await, Ok(Ok(Outcome::Stopped)));
+            // If it activated at the last moment, clients depend on it until its successor is ready.
+            if stopped && status.lock().activation.is_some() {
+                self.launch(record, rules)?;
+            } else {
+                tracing::info!(version = %record.name, "discarding a version that never served");
+                self.forget(&record.name)?;
+            }
         }
 
-        let versions_made = self.deployment.versions_made + u64::from(reuse.is_none());
+        let mut versions_made = self.deployment.versions_made + u64::from(reuse.is_none());
+        // In a folder that `slotcar agent` has used, the next name may be taken.
+        while reuse.is_none() && self.versions.iter().any(|version| version.record.name == format!("v{versions_made}"))
+        {
+            versions_made += 1;
+        }
         let name = reuse.clone().unwrap_or_else(|| format!("v{versions_made}"));
         self.save(Deployment { versions_made, target: Some(name.clone()), ..self.deployment.clone() })?;
         for version in &self.versions {
-            version.wishes.send_replace(self.wishes_for(&version.name));
+            version.wishes.send_replace(self.wishes_for(&version.record.name));
+            // The agent says so a moment later, in which `deploy wait` would take the old target for the new.
+            version.status.lock().target = version.record.name == name;
         }
         if reuse.is_none() {
             let record = VersionRecord {
@@ -233,9 +246,10 @@ impl Supervisor {
         let name = record.name.clone();
         let (wishes, wished) = watch::channel(self.wishes_for(&name));
         let stop = self.stop.child_token();
-        let agent = block_in_place(|| Agent::open(self.site.clone(), record, rules.clone(), wished, stop.clone()))?;
-        self.shared.lock().rules.insert(name.clone(), rules.clone());
-        self.versions.push(Version { name, rules, wishes, stop, agent: agent.spawn() });
+        let agent =
+            block_in_place(|| Agent::open(self.site.clone(), record.clone(), rules.clone(), wished, stop.clone()))?;
+        self.shared.lock().rules.insert(name, rules.clone());
+        self.versions.push(Version { record, rules, status: agent.status(), wishes, stop, agent: agent.spawn() });
         Ok(())
     }
 
@@ -251,7 +265,7 @@ impl Supervisor {
     }
 
     fn target(&self) -> Option<&Version> {
-        self.versions.iter().find(|version| Some(&version.name) == self.deployment.target.as_ref())
+        self.versions.iter().find(|version| Some(&version.record.name) == self.deployment.target.as_ref())
     }
 
     fn wishes_for(&self, name: &str) -> Wishes {

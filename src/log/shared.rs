@@ -178,6 +178,11 @@ impl Log {
         &self.header
     }
 
+    /// Whether a server made it, by tailing an agent.
+    pub fn is_copy(&self) -> bool {
+        self.manifest.lock().is_copy
+    }
+
     /// At the latest checkpoint that is on disk.
     pub fn view(&self) -> Option<Arc<View>> {
         self.state.lock().view.clone()

@@ -274,6 +274,18 @@ fn a_rollback_takes_no_snapshot() {
 }
 
 #[test]
+fn a_rollback_needs_nothing_of_a_new_version_that_died_after_the_switch() {
+    let mut cluster = Cluster::start_with(json!({"orphan_grace": "1s"}));
+    let buckets = cluster.auditor.latest().bucket_names();
+    cluster.prepare_green();
+    cluster.target("green");
+    cluster.serves("green");
+    cluster.green.kill();
+    cluster.finish_on("blue");
+    assert_eq!((cluster.auditor.latest().bucket_names(), cluster.auditor.connections()), (buckets, 1));
+}
+
+#[test]
 fn the_old_slot_outlasts_its_window_only_while_the_new_version_is_down() {
     let mut cluster = Cluster::start_with(json!({"rollback_window": "5s"}));
     cluster.prepare_green();
@@ -283,7 +295,7 @@ fn the_old_slot_outlasts_its_window_only_while_the_new_version_is_down() {
     holds_for(Duration::from_secs(7), "blue keeps its slot", || cluster.pg.sql().slots().len() == 2);
     cluster.green.start();
     cluster.blue.wait_for_state("blue", "retired");
-    assert_eq!(cluster.pg.sql().slots().len(), 1);
+    eventually_eq("blue's slot to go", 1, || cluster.pg.sql().slots().len());
     cluster.finish_on("green");
 }
 
@@ -360,4 +372,52 @@ fn an_agent_refuses_a_folder_that_holds_other_rules_under_its_name() {
     cluster.blue.write_rules(&format!("# Only a comment is new.\n{}", rules("blue")));
     cluster.blue.start();
     assert_eq!(cluster.serves("blue").bucket_names(), buckets);
+}
+
+#[test]
+fn an_agent_refuses_the_folder_of_a_server_and_drops_no_slot_for_it() {
+    let mut cluster = Cluster::start();
+    let slots = cluster.pg.sql().slots();
+    cluster.server.stop();
+    cluster.blue.stop();
+    cluster.green.reconfigure(json!({"storage": {"path": cluster.server.path("data")}}));
+    cluster.green.start();
+    assert_eq!(cluster.green.wait_for_exit().code(), Some(1));
+    assert!(cluster.green.log().contains("a storage.path of its own"));
+    assert_eq!(cluster.pg.sql().slots(), slots);
+    cluster.blue.start();
+    cluster.server.start();
+    cluster.serves("blue");
+}
+
+#[test]
+fn the_last_good_roster_holds_and_a_retired_version_returns_as_the_target() {
+    let mut cluster = Cluster::start_with(json!({"orphan_grace": "1s"}));
+    cluster.prepare_green();
+    cluster.rosters.iter().for_each(|roster| std::fs::write(roster.path(), "").unwrap());
+    cluster.blue.wait_for_log("cannot use the roster");
+    holds_for(A_WHILE, "both keep their slots", || cluster.pg.sql().slots().len() == 2);
+    cluster.serves("blue");
+
+    cluster.set_rosters("blue", &["blue"]);
+    cluster.green.wait_for_state("green", "retired");
+    cluster.finish_on("green");
+    assert_eq!(cluster.auditor.connections(), 1);
+}
+
+#[test]
+fn with_no_roster_the_newest_agent_takes_over_and_the_older_retires() {
+    let pg = Postgres::start();
+    let mut bank = Bank::open(&pg, 500);
+    let agent = |name| Service::agent(&pg, name, &rules(name)).config(json!({"slotcar": {"rollback_window": "1s"}}));
+    let (blue, mut green) = (agent("blue").started(), agent("green"));
+    let server = Service::serve(&[blue.url(), green.url()]).started();
+    let auditor = bank.auditor(&[server.url()]);
+    bank.reaches(&auditor, "blue");
+    green.start();
+    bank.reaches(&auditor, "green");
+    blue.wait_for_state("blue", "retired");
+    eventually_eq("one slot", 1, || pg.sql().slots().len());
+    bank.settle(&auditor);
+    assert_eq!(auditor.connections(), 1);
 }

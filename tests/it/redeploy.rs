@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::support::bank::{rules, version_of};
+use crate::support::process::read_log;
 use crate::support::*;
 
 /// Time enough for a change of the file to be noticed.
@@ -84,8 +85,21 @@ fn a_changed_file_goes_live_on_open_connections_and_the_old_slot_goes() {
     let mut run = Deployment::start_with(&[], json!({"slotcar": {"rollback_window": "1s"}}));
     run.begin_deploy("green");
     run.serves("blue");
+    let diagnostics = run.service.admin("/api/admin/v1/diagnostics", json!({})).data();
+    let copied = |key: &str| diagnostics[key]["connections"][0]["initial_replication_done"].as_bool();
+    assert_eq!((copied("active_sync_rules"), copied("deploying_sync_rules")), (Some(true), Some(false)));
+    let screen = run.service.path("screen");
+    let _watch = Process::spawn(run.service.command().args(["status", "--watch"]), &screen, Signal::KILL);
+    eventually("the watch to show the copy", || {
+        let shown = read_log(&screen);
+        ["v2  snapshotting, target", "%  public.accounts", "lag ", "budget unlimited"]
+            .iter()
+            .all(|part| shown.contains(part))
+    });
+
     run.source.heal();
     run.serves("green");
+    eventually("the watch to show the switch", || read_log(&screen).contains("serving v2"));
     run.wait_for_slots(&["v2"]);
     run.finish_on_one_connection();
 }
@@ -231,4 +245,57 @@ fn restoring_the_old_file_cancels_a_deploy_or_rolls_it_back_with_no_snapshot() {
     assert_eq!((run.deploy("blue").bucket_names(), copied(&run)), before);
     assert_eq!(run.pg.sql().slots(), slots);
     run.finish_on_one_connection();
+}
+
+#[test]
+fn waiting_for_a_rollback_never_ends_on_the_version_that_it_replaces() {
+    let run = Deployment::start();
+    run.deploy("green");
+    for (label, name) in [("blue", "v1"), ("green", "v2"), ("blue", "v1")] {
+        run.service.admin("/api/sync-rules/v1/deploy", json!({"content": rules(label)})).data();
+        assert_eq!(run.service.cli(&["deploy", "wait"]).success(), format!("{name} is serving.\n"));
+    }
+
+    run.source.cut();
+    run.service.admin("/api/sync-rules/v1/deploy", json!({"content": rules("green")})).data();
+    assert!(run.service.cli(&["deploy", "wait", "--timeout", "1s"]).failure().contains("v2 is standby"));
+}
+
+#[test]
+fn a_former_version_that_loses_its_slot_retires() {
+    let mut run = Deployment::start();
+    run.deploy("green");
+    run.deploy("blue");
+    run.service.stop();
+    let sql = run.pg.sql();
+    let drop_slot = format!("SELECT pg_drop_replication_slot('{}')", sql.slots()[1]);
+    eventually("the slot to be dropped", || sql.try_rows(&drop_slot).is_ok());
+    run.service.start();
+    run.service.wait_for_log("retiring");
+    run.wait_for_slots(&["v1"]);
+    run.serves("blue");
+}
+
+#[test]
+fn a_slot_that_can_never_be_read_again_holds_no_wal_while_the_publication_is_missing() {
+    let mut run = Deployment::start();
+    run.pg.sql().run("DROP PUBLICATION powersync");
+    run.wait_for_slots(&[]);
+    run.pg.sql().run("CREATE PUBLICATION powersync FOR ALL TABLES");
+    run.serves("blue");
+    run.finish_on_one_connection();
+}
+
+#[test]
+fn new_rules_in_the_folder_of_an_agent_get_a_name_of_their_own() {
+    let pg = Postgres::start();
+    let mut bank = Bank::open(&pg, 500);
+    let mut agent = Service::agent(&pg, "v1", &rules("blue")).started();
+    agent.wait_for_state("v1", "active");
+    agent.stop();
+    let run = Service::run(&pg, &rules("green")).config(json!({"storage": {"path": agent.path("data")}})).started();
+    assert_eq!(run.cli(&["deploy", "wait", "--timeout", "60s"]).success(), "v2 is serving.\n");
+    let auditor = bank.auditor(&[run.url()]);
+    bank.reaches(&auditor, "green");
+    bank.settle(&auditor);
 }

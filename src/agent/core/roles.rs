@@ -44,6 +44,16 @@ pub enum Intent {
     Newest,
 }
 
+impl Intent {
+    /// Whether this version is the target. `None` if that is for the agents to work out.
+    pub fn names_us(self) -> Option<bool> {
+        match self {
+            Self::Supervised { target } | Self::Roster { target, .. } => Some(target),
+            Self::Newest => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Heartbeat {
     pub from: Identity,
@@ -176,13 +186,18 @@ impl Roles {
     }
 
     pub fn should_retire(&self, surroundings: &Surroundings) -> bool {
-        let unlisted = matches!(surroundings.intent, Intent::Roster { listed: false, .. });
+        let unwanted = match surroundings.intent {
+            Intent::Roster { listed, .. } => !listed,
+            // A former version that lost its slot has nothing left to roll back to.
+            Intent::Supervised { .. } => self.standing.activation.is_none(),
+            Intent::Newest => false,
+        };
         let expired = self.retires_at_ms(surroundings.intent).is_some_and(|at| surroundings.now_ms >= at);
         // What we heard before our first heartbeat came back is backlog, and may be long out of date.
         let replaces_us = |peer: &Peer| {
             peer.heard_at > 0 && peer.heartbeat.healthy && peer.heartbeat.activation > self.standing.activation
         };
-        (unlisted || expired)
+        (unwanted || expired)
             && !self.is_target(surroundings.intent)
             && self.is_caught_up()
             && self.live_peers().any(replaces_us)
@@ -196,14 +211,11 @@ impl Roles {
     }
 
     pub fn is_target(&self, intent: Intent) -> bool {
-        match intent {
-            Intent::Supervised { target } | Intent::Roster { target, .. } => target,
-            Intent::Newest => {
-                let newer = |other: &Identity| (other.born_at_ms, &other.name) > (self.me.born_at_ms, &self.me.name);
-                let patience = if self.standing.superseded_at_ms.is_some() { ABSENT_BEATS } else { 0 };
-                self.beats_back >= patience && !self.peers.values().any(|peer| newer(&peer.heartbeat.from))
-            }
-        }
+        intent.names_us().unwrap_or_else(|| {
+            let newer = |other: &Identity| (other.born_at_ms, &other.name) > (self.me.born_at_ms, &self.me.name);
+            let patience = if self.standing.superseded_at_ms.is_some() { ABSENT_BEATS } else { 0 };
+            self.beats_back >= patience && !self.peers.values().any(|peer| newer(&peer.heartbeat.from))
+        })
     }
 
     fn is_caught_up(&self) -> bool {
