@@ -94,7 +94,8 @@ async fn ask_source(
     let connection = source.connect().await?;
     let free_slots = preflight::check(&connection, source).await?.free_slots;
     let prefix = slots::prefix(config.source.as_ref().map_or("", |source| &source.slot_name_prefix));
-    let ours = slots::list(&connection).await?.into_iter().filter(|slot| slot.name.starts_with(&prefix));
+    let ours =
+        slots::list(&connection).await?.into_iter().filter(|slot| slot.this_database && slot.name.starts_with(&prefix));
     let with_slots = ours.filter_map(|slot| slots::parse(&slot.name)).map(|name| name.version).collect();
     let mut errors = Vec::new();
     for (incoming, rules) in compiled {

@@ -1,6 +1,6 @@
 //! `slotcar deploy wait`.
 //!
-//! Invariant: success means that the version is active, and that every server that was asked serves
+//! Invariant: success means that the version is active, and that every server that answers serves
 //! it. A change that slotcar has yet to notice is never taken for a finished deploy.
 
 use std::path::PathBuf;
