@@ -33,6 +33,9 @@ pub struct Schema {
     pub problems: Vec<Problem>,
     /// A table that the rules read cannot be replicated as it is.
     blocked: bool,
+    /// The highest epoch of a table that is gone. It may come back under the same oid while reads
+    /// from before still wait for their fences.
+    spent_epoch: u32,
 }
 
 impl Schema {
@@ -119,7 +122,8 @@ impl Core {
             self.make_stale(oid, "it was dropped or renamed");
             self.sweep(oid, Shelf::Rows, |_| true, store)?;
             self.sweep(oid, Shelf::Tombstones, |_| true, store)?;
-            self.tables.remove(&oid);
+            let epoch = self.tables.remove(&oid).map_or(0, |table| table.state.epoch);
+            self.schema.spent_epoch = self.schema.spent_epoch.max(epoch);
             self.removed_tables.push(oid);
         }
         if !self.settled {
@@ -139,7 +143,7 @@ impl Core {
                 Some(TableState {
                     number: self.progress.tables_numbered,
                     layout,
-                    epoch: 0,
+                    epoch: self.schema.spent_epoch,
                     phase: Phase::Stale,
                     first_epoch: None,
                     rows_copied: 0,

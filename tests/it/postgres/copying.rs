@@ -176,3 +176,16 @@ fn row_level_security_stops_a_copy_instead_of_shortening_it() {
     strict.latest();
     rig.stops_reporting("BYPASSRLS");
 }
+
+#[test]
+fn a_chunk_from_before_a_table_was_renamed_away_is_void_when_it_comes_back() {
+    let (rig, gate) = Gate::rig(MANY, &select_all(&["t"]));
+    let lag = rig.suspend_sender();
+    gate.open();
+    rig.sql.run("ALTER TABLE t RENAME TO away");
+    rig.reports("does not exist");
+    rig.sql.run("DELETE FROM away WHERE id = 500; ALTER TABLE away RENAME TO t");
+    eventually_eq("the table to be back", 0.0, || rig.service.metric("slotcar_problems", &[]));
+    drop(lag);
+    first_checkpoint_agrees(&rig);
+}

@@ -55,6 +55,8 @@ pub struct Agent {
     pub latest_activation: Option<Position>,
     pub checkpoints_compared: usize,
     pub rereads: usize,
+    /// How many turns the stream will miss, while reads and polls go on.
+    pub lag: u32,
     confirmed: Lsn,
     /// Silent rewrites are allowed to go unnoticed until a catalog poll shows them.
     rewrites_known: u32,
@@ -102,6 +104,7 @@ impl Agent {
             latest_activation: None,
             checkpoints_compared: 0,
             rereads: 0,
+            lag: 0,
             confirmed: source.end,
             rewrites_known: 0,
             connection: None,
@@ -198,6 +201,7 @@ impl Agent {
                 let puts = puts.map(|(place, (op, data))| LivePut { row: place.4, op: *op, data: data.to_vec() });
                 return Some(Event::Renew(puts.collect()));
             }
+            _ if self.lag > 0 => self.lag -= 1,
             _ => return Some(Event::Wal(connection.stream(source, random))),
         }
         None

@@ -65,10 +65,11 @@ impl World {
             _ => {}
         }
         let victim = random.usize(..self.agents.len());
-        match random.u32(..calm * 6) {
+        match random.u32(..calm * 7) {
             0..=2 => self.agents[victim].crash(),
             3 | 4 => self.agents[victim].disconnect(random.u64(..20)),
             5 => self.source.rewrite(random),
+            6 => self.agents[victim].lag = random.u32(..calm.min(400)),
             _ => {}
         }
     }

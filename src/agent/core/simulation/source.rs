@@ -2,7 +2,7 @@
 //!
 //! `t (id, n, big)` has a key, and `k (n, big)` has none. A long `big` is TOASTed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -30,13 +30,16 @@ pub struct Database {
     /// By table, then by the tuple's place.
     pub rows: BTreeMap<(u32, u64), Row>,
     pub files: BTreeMap<u32, u32>,
+    /// Tables that have a name which the rules do not read.
+    pub renamed: BTreeSet<u32>,
     /// How often values have changed with nothing streamed.
     pub rewrites: u32,
 }
 
 impl Database {
     pub fn table(&self, oid: u32) -> impl Iterator<Item = (u64, &Row)> {
-        self.rows.range((oid, 0)..(oid + 1, 0)).map(|((_, place), row)| (*place, row))
+        let end = if self.renamed.contains(&oid) { oid } else { oid + 1 };
+        self.rows.range((oid, 0)..(end, 0)).map(|((_, place), row)| (*place, row))
     }
 }
 
@@ -107,6 +110,9 @@ impl Source {
         let mut exclusive = false;
         for _ in 0..random.usize(1..5) {
             let oid = if random.u8(..4) == 0 { KEYLESS } else { KEYED };
+            if database.renamed.contains(&oid) {
+                continue;
+            }
             let data = if random.u8(..150) == 0 {
                 exclusive = true;
                 Some(truncate(&mut database, oid))
@@ -122,7 +128,7 @@ impl Source {
         }
     }
 
-    /// As `ALTER COLUMN TYPE ... USING` does.
+    /// As `ALTER COLUMN TYPE ... USING` does. Sometimes it also renames the table away, until the next one.
     pub fn rewrite(&mut self, random: &mut Rng) {
         let mut database = Database::clone(&self.latest());
         let oid = if random.bool() { KEYED } else { KEYLESS };
@@ -132,6 +138,9 @@ impl Source {
             }
         }
         *database.files.entry(oid).or_default() += 1;
+        if !database.renamed.remove(&oid) && random.u8(..4) == 0 {
+            database.renamed.insert(oid);
+        }
         database.rewrites += 1;
         self.commit(Vec::new(), Rc::new(database));
         self.reveal(usize::MAX);
@@ -153,7 +162,8 @@ impl Source {
             relfilenode: self.file(oid),
             ..TableShape::default()
         };
-        let tables = vec![shape(KEYED), shape(KEYLESS)];
+        let tables =
+            [KEYED, KEYLESS].into_iter().filter(|oid| !self.visible().renamed.contains(oid)).map(shape).collect();
         Catalog { snapshot: self.snapshot(), wal_end: self.end, publication_oid: 1, tables }
     }
 
