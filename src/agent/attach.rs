@@ -52,7 +52,7 @@ impl Agent {
     fn resume(&mut self, connection: &Connection, info: &SourceInfo) -> Result<Replication, Break> {
         let (record, resume) = self.position()?;
         let mut replication = self.wait(Replication::connect(&self.site.source, &record.slot, Lsn(0)))??;
-        let found = self.identify(&mut replication, info)?;
+        let found = self.identify(&mut replication, connection, info)?;
         let fork = self.wait(replication.fork_point(record.source.timeline))??;
         check_source(&record, found, fork, resume).map_err(Break::Rebuild)?;
         self.check_slot(connection)?;
@@ -77,7 +77,7 @@ impl Agent {
         let id = HistoryId::random();
         let slot = slots::name(&self.site.deployment, &self.version.name, id);
         let mut replication = self.wait(Replication::connect(&self.site.source, &slot, Lsn(0)))??;
-        let source = self.identify(&mut replication, &info)?;
+        let source = self.identify(&mut replication, connection, &info)?;
         let version = self.version.name.clone();
         let record = HistoryRecord { id, version, slot, source, secret: random_bytes(), ended: false };
         self.site.folder.catalog.put_history(&record)?;
@@ -113,11 +113,13 @@ impl Agent {
         }
     }
 
-    fn identify(&self, replication: &mut Replication, info: &SourceInfo) -> Result<SourceIdentity, Break> {
-        let server = self.wait(replication.identify())??;
-        if server.system_id != info.system_id {
-            return Err(SourceError::Pooler("two connections reached different servers".into()).into());
-        }
+    fn identify(
+        &self,
+        replication: &mut Replication,
+        connection: &Connection,
+        info: &SourceInfo,
+    ) -> Result<SourceIdentity, Break> {
+        let server = self.wait(replication.identify(connection))??;
         Ok(SourceIdentity {
             system_id: server.system_id,
             timeline: server.timeline,

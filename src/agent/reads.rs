@@ -12,7 +12,7 @@ use super::core::{Event, Lease, Read, Reading};
 use super::reporter::{Reporter, Topic};
 use super::site::Site;
 use crate::postgres::copy::{self, Layout, Locked};
-use crate::postgres::{Connection, Snapshot, SourceError};
+use crate::postgres::{Connection, Snapshot, SourceError, slots};
 use crate::telemetry::status::{ErrorKind, Problem};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -71,6 +71,14 @@ impl Reader {
         self.reporter.clear(topic);
     }
 
+    /// A fence says nothing about what another server has shown us.
+    async fn connect(&self) -> Result<Connection, SourceError> {
+        let slot = self.reporter.status().slot_name.clone();
+        let connection = self.site.source.connect().await?;
+        slots::need_same_server(&connection, &slot).await?;
+        Ok(connection)
+    }
+
     /// Runs `work` on a connection, and keeps that for later if it is given back.
     async fn with_connection<T, F>(&self, work: impl FnOnce(Connection) -> F) -> Result<T, SourceError>
     where
@@ -80,7 +88,7 @@ impl Reader {
         let idle = self.idle.lock().pop().filter(|connection| !connection.is_closed());
         let connection = match idle {
             Some(connection) => connection,
-            None => self.site.source.connect().await?,
+            None => self.connect().await?,
         };
         let (result, connection) = work(connection).await?;
         self.idle.lock().extend(connection);

@@ -91,7 +91,7 @@ async fn examine(config: &Config, source: &Source, report: &mut Report) -> Resul
     let problems = of_server.iter().map(SourceError::problem);
     report.check("it is a primary with wal_level = logical, and the role may replicate".into(), problems);
     if of_server.is_empty() {
-        let outcome = try_replication(source, &facts).await;
+        let outcome = try_replication(source, &connection).await;
         report.check("it accepts a replication connection".into(), outcome.err().map(|error| error.problem()));
     }
     let problems = of_publication.iter().map(SourceError::problem);
@@ -119,13 +119,9 @@ async fn examine(config: &Config, source: &Source, report: &mut Report) -> Resul
     Ok(())
 }
 
-async fn try_replication(source: &Source, facts: &Facts) -> Result<(), SourceError> {
+async fn try_replication(source: &Source, connection: &Connection) -> Result<(), SourceError> {
     let unused_name = slots::name("doctor", "doctor", HistoryId::random());
-    let server = Replication::connect(source, &unused_name, Lsn(0)).await?.identify().await?;
-    if server.system_id != facts.system_id() {
-        return Err(SourceError::Pooler("SQL and replication connections reach different servers".into()));
-    }
-    Ok(())
+    Replication::connect(source, &unused_name, Lsn(0)).await?.identify(connection).await.map(drop)
 }
 
 fn load_rules(config: &Config) -> Result<Rules, Problem> {

@@ -22,7 +22,7 @@ pub enum SourceError {
     Tls { cause: String, fix: &'static str },
     #[error("Postgres refused the login: {0}")]
     Login(String),
-    #[error("this address looks like a connection pooler, not Postgres itself: {0}")]
+    #[error("this address looks like a connection pooler or a load balancer, not Postgres itself: {0}")]
     Pooler(String),
     #[error("this server is a standby, and slotcar needs the primary")]
     Standby,

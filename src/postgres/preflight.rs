@@ -14,7 +14,6 @@ use crate::telemetry::status::Problem;
 pub struct SourceInfo {
     /// As in `server_version_num`.
     pub version: u32,
-    pub system_id: u64,
     pub database_oid: u32,
     pub publication_oid: u32,
     pub free_slots: u32,
@@ -29,7 +28,6 @@ pub async fn check(connection: &Connection, source: &Source) -> Result<SourceInf
     }
     Ok(SourceInfo {
         version: connection.version(),
-        system_id: facts.system_id(),
         database_oid: facts.database_oid,
         publication_oid: Publication::check(facts.publication.as_ref(), source.publication())?.oid,
         free_slots: facts.free_slots,
@@ -52,7 +50,6 @@ pub struct Facts {
     pub max_senders: u32,
     /// Whether `max_slot_wal_keep_size` is set.
     pub wal_is_capped: bool,
-    system_id: i64,
     database_oid: u32,
     /// `None` on a standby.
     is_standby: bool,
@@ -70,7 +67,6 @@ impl Facts {
         const SQL: &str = "
             SELECT json_build_object(
                 'role', current_user, 'database', current_database(),
-                'system_id', (SELECT system_identifier FROM pg_control_system()),
                 'database_oid', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
                 'is_standby', pg_is_in_recovery(),
                 'wal_level', current_setting('wal_level'), 'encoding', current_setting('server_encoding'),
@@ -115,10 +111,6 @@ impl Facts {
             )
         });
         unchecked_text.into_iter().collect()
-    }
-
-    pub fn system_id(&self) -> u64 {
-        self.system_id as u64
     }
 
     pub fn has_publication(&self) -> bool {

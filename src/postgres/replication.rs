@@ -13,7 +13,7 @@ use tokio::net::UnixListener;
 
 use super::connection::{APPLICATION_NAME, GREETING, check_greeting, options, parse};
 use super::stream::{QUEUED_EVENTS, Reader, WalStream};
-use super::{Source, SourceError, slots};
+use super::{Connection, Source, SourceError, slots};
 use crate::ids::Lsn;
 
 const STATUS_PERIOD: Duration = Duration::from_millis(250);
@@ -99,7 +99,14 @@ impl Replication {
         Ok(this)
     }
 
-    pub async fn identify(&mut self) -> Result<ServerIdentity, SourceError> {
+    /// Fails if `beside` has reached another server.
+    pub async fn identify(&mut self, beside: &Connection) -> Result<ServerIdentity, SourceError> {
+        let server = self.identify_system().await?;
+        slots::need_same_server(beside, &self.slot).await?;
+        Ok(server)
+    }
+
+    async fn identify_system(&mut self) -> Result<ServerIdentity, SourceError> {
         let [system_id, timeline, wal_end] = self.ask("IDENTIFY_SYSTEM").await.map_err(|error| match error.code() {
             // A syntax error: our request for a replication connection never reached Postgres.
             Some("42601") => SourceError::Pooler("it does not take replication commands".into()),
@@ -110,7 +117,7 @@ impl Replication {
 
     /// How far the server's WAL is that of `from_timeline`. `None` if it does not descend from it.
     pub async fn fork_point(&mut self, from_timeline: u32) -> Result<Option<Lsn>, SourceError> {
-        let now = self.identify().await?;
+        let now = self.identify_system().await?;
         if now.timeline <= from_timeline {
             return Ok((now.timeline == from_timeline).then_some(now.wal_end));
         }

@@ -77,6 +77,16 @@ fn held_locks() -> String {
     format!("pg_locks WHERE locktype = 'advisory' AND classid = {LOCK_CLASS} AND objsubid = 2 AND granted")
 }
 
+/// Fails unless `connection` has reached the very server on which a [`super::Replication`] holds the
+/// slot's lock. A standby or a clone has the same system id, and other rows.
+pub async fn need_same_server(connection: &Connection, slot: &str) -> Result<(), SourceError> {
+    let sql = format!("SELECT EXISTS (SELECT FROM {} AND objid = {})", held_locks(), lock_key(slot));
+    match connection.query_typed_one(&sql, &[]).await?.try_get(0)? {
+        true => Ok(()),
+        false => Err(SourceError::Pooler("a SQL connection reached another server than the replication one".into())),
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Slot {
     pub name: String,

@@ -149,6 +149,23 @@ fn a_standby_is_named_as_such_and_used_once_it_is_promoted() {
 }
 
 #[test]
+fn a_copy_is_never_read_from_a_standby_behind_the_same_address() {
+    let pg = cluster("", "host replication postgres 127.0.0.1/32 trust");
+    let proxy = Proxy::to(pg.port());
+    let rig = Rig::on(pg, &select_all(&["t"]), |service| service.source(json!({"port": proxy.port()})));
+    rig.client.latest();
+    let behind = rig.pg.standby(&["recovery_min_apply_delay = 1h"]);
+    rig.sql.run("DELETE FROM t WHERE id = 1");
+    let before = rig.agrees("t", "v");
+
+    proxy.divert(behind.port());
+    rig.sql.run("ALTER PUBLICATION powersync SET (publish = 'insert, update, delete, truncate')");
+    rig.reports("reached another server");
+    proxy.divert(rig.pg.port());
+    assert_eq!(rig.caught_up().ops, before.ops);
+}
+
+#[test]
 fn a_pooler_is_named_as_such() {
     let pg = cluster("", "");
     // Poolers refuse the parameters of a startup message that they do not know, or drop them.

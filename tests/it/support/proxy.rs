@@ -90,6 +90,11 @@ impl Proxy {
         self.link.send_modify(|link| (link.target, link.closed_through) = (target, link.accepted));
     }
 
+    /// Sends new connections to another port and leaves the present ones, as a load balancer may.
+    pub fn divert(&self, target: u16) {
+        self.link.send_modify(|link| link.target = target);
+    }
+
     pub fn connections(&self) -> u64 {
         self.link.borrow().accepted
     }
