@@ -119,8 +119,6 @@ pub struct Locked<'a> {
     pub snapshot: Snapshot,
     /// The place after the table's last tuple.
     pub end: u64,
-    /// The SQL type of each column.
-    types: Vec<String>,
 }
 
 impl<'a> Locked<'a> {
@@ -137,7 +135,7 @@ impl<'a> Locked<'a> {
              LOCK TABLE ONLY {table} IN ACCESS SHARE MODE;
              SELECT pg_current_snapshot(), c.oid, c.relfilenode,
                     pg_relation_size(c.oid) / current_setting('block_size')::int,
-                    a.attnum, a.attname, a.atttypid, a.atttypmod, format_type(a.atttypid, a.atttypmod)
+                    a.attnum, a.attname, a.atttypid, a.atttypmod
              FROM pg_class c LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
              WHERE c.oid = {}::regclass",
             escape_literal(&table)
@@ -147,7 +145,7 @@ impl<'a> Locked<'a> {
             Err(error) if matches!(error.code(), Some("42P01" | "3F000" | "42809")) => return Ok(None),
             reply => reply?,
         };
-        let rows: Vec<[&str; 9]> = (reply.iter())
+        let rows: Vec<[&str; 8]> = (reply.iter())
             .filter_map(|message| match message {
                 SimpleQueryMessage::Row(row) => {
                     Some(std::array::from_fn(|at| row.try_get(at).ok().flatten().unwrap_or("")))
@@ -156,26 +154,20 @@ impl<'a> Locked<'a> {
             })
             .collect();
         let Some(&[snapshot, oid, relfilenode, pages, ..]) = rows.first() else { return Ok(None) };
-        let type_of = |column: &Column| {
+        let is_there = |column: &Column| {
             let wanted = [
                 column.attnum.to_string(),
                 column.name.clone(),
                 column.type_oid.to_string(),
                 column.typmod.to_string(),
             ];
-            rows.iter().find(|row| row[4..8] == wanted).map(|row| row[8].to_owned())
+            rows.iter().any(|row| row[4..] == wanted)
         };
         let same_file = (parse(oid)?, parse(relfilenode)?) == (layout.oid, layout.relfilenode);
-        let Some(types) = layout.columns.iter().map(type_of).collect::<Option<_>>().filter(|_| same_file) else {
+        if !same_file || !layout.columns.iter().all(is_there) {
             return Ok(None);
-        };
-        Ok(Some(Self {
-            connection,
-            layout,
-            snapshot: parse(snapshot)?,
-            end: parse::<u64>(pages)? * Chunk::PAGE,
-            types,
-        }))
+        }
+        Ok(Some(Self { connection, layout, snapshot: parse(snapshot)?, end: parse::<u64>(pages)? * Chunk::PAGE }))
     }
 
     pub async fn release(self) -> Result<Connection, SourceError> {
@@ -205,17 +197,42 @@ impl<'a> Locked<'a> {
         keys: &[Vec<Option<String>>],
         max_bytes: usize,
     ) -> Result<(Reread, Option<Connection>), SourceError> {
-        let key = &self.layout.key;
-        let tuple = |parts: Vec<String>| format!("({})", parts.join(", "));
-        let columns = tuple(key.iter().map(|&at| escape_identifier(&self.layout.columns[at].name)).collect());
-        let literal = |(text, &at): (&Option<String>, &usize)| {
-            format!("{}::{}", text.as_deref().map_or("NULL".to_owned(), escape_literal), self.types[at])
+        let comparisons = self.key_comparisons().await?;
+        let equal = |(text, (start, kind)): (&Option<String>, &(String, String))| {
+            format!("{start} {}::{kind}", text.as_deref().map_or("NULL".to_owned(), escape_literal))
         };
-        let wanted = tuple(keys.iter().map(|values| tuple(values.iter().zip(key).map(literal).collect())).collect());
+        let is_row = |key: &Vec<_>| key.iter().zip(&comparisons).map(equal).collect::<Vec<_>>().join(" AND ");
+        let wanted = keys.iter().map(is_row).collect::<Vec<_>>().join(" OR ");
         let snapshot = self.snapshot.clone();
-        let (text, connection) = self.up_to(&format!("{columns} IN {wanted}"), max_bytes).await?;
+        let (text, connection) = self.up_to(&format!("({wanted})"), max_bytes).await?;
         let exhausted_keys = if connection.is_some() { keys.to_vec() } else { Vec::new() };
         Ok((Reread { snapshot, text, exhausted_keys }, connection))
+    }
+
+    /// For each column of the key, a comparison up to its right side, and that side's type.
+    ///
+    /// A bare `=` would not do: an extension's operator is not on our search path, and a domain over
+    /// an enum has none.
+    async fn key_comparisons(&self) -> Result<Vec<(String, String)>, SourceError> {
+        const SQL: &str = "
+            WITH RECURSIVE key AS (
+                SELECT * FROM unnest($1) WITH ORDINALITY AS given(oid, place)
+                UNION ALL SELECT typbasetype, place FROM key JOIN pg_type USING (oid) WHERE typtype = 'd')
+            SELECT format_type(t.oid, -1), coalesce((
+                SELECT format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+                FROM pg_opclass c JOIN pg_am am ON am.oid = c.opcmethod AND am.amname = 'btree'
+                JOIN pg_amop m ON (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy) = (c.opcfamily, t.oid, t.oid, 3)
+                JOIN pg_operator o ON o.oid = m.amopopr
+                WHERE c.opcintype = t.oid AND c.opcdefault), '=')
+            FROM key JOIN pg_type t USING (oid) WHERE t.typtype <> 'd' ORDER BY place";
+        let columns = || self.layout.key.iter().map(|&at| &self.layout.columns[at]);
+        let types: Vec<u32> = columns().map(|column| column.type_oid).collect();
+        let rows = self.connection.query_typed(SQL, &[(&types, Type::OID_ARRAY)]).await?;
+        let comparison = |(column, row): (&Column, &tokio_postgres::Row)| {
+            let (kind, operator): (String, &str) = (row.try_get(0)?, row.try_get(1)?);
+            Ok((format!("{}::{kind} {operator}", escape_identifier(&column.name)), kind))
+        };
+        columns().zip(&rows).map(comparison).collect()
     }
 
     /// Hands over every row, about `batch_bytes` at a time, until `deliver` says to stop.

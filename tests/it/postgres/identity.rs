@@ -3,6 +3,52 @@
 use super::rig::*;
 use crate::support::*;
 
+/// A table in which even a short `v` is out of line, as `kept` cannot leave the row. With `kept` not
+/// selected, the agent has no reason to expect that.
+fn crowded(table: &str, key: &str) -> String {
+    format!(
+        "CREATE TABLE {table} (k {key}, id int, n int DEFAULT 0, v text DEFAULT repeat('v', 500),
+                               kept text DEFAULT repeat('k', 3000), PRIMARY KEY (k, id));
+         ALTER TABLE {table} ALTER v SET STORAGE EXTERNAL, ALTER kept SET STORAGE PLAIN;"
+    )
+}
+
+fn rereads(rig: &Rig) -> serde_json::Value {
+    rig.service.get("/api/slotcar/v1/status").token(ADMIN_TOKEN).send().data()["versions"][0]["counters"]["rereads"]
+        .take()
+}
+
+#[test]
+fn a_row_is_read_again_whatever_the_type_of_its_key() {
+    let keys = [
+        ("ltree", "a.b"),
+        ("citext", "Ab"),
+        ("feeling", "glad"),
+        ("pair", "(1,)"),
+        ("ltree[]", "{a.b}"),
+        ("char(4)", "ab"),
+        ("varchar(9)", r"''a\"),
+        ("bit(3)", "101"),
+        ("float4", "0.1"),
+    ];
+    let create = |(at, (kind, value)): (usize, &(&str, &str))| {
+        format!("{} INSERT INTO t{at} VALUES ('{value}', {at}1), ('{value}', {at}2);", crowded(&format!("t{at}"), kind))
+    };
+    let setup = format!(
+        "CREATE EXTENSION ltree; CREATE EXTENSION citext; CREATE TYPE pair AS (a int, b int);
+         CREATE TYPE mood AS ENUM ('glad'); CREATE DOMAIN feeling AS mood; {} {PUBLISH_ALL}",
+        keys.iter().enumerate().map(create).collect::<String>()
+    );
+    let rig = Rig::start(&setup, &streams(&[r#"SELECT id, n, v FROM "t%""#]), |service| service);
+    rig.client.latest();
+    for at in 0..keys.len() {
+        rig.sql.run(&format!("UPDATE t{at} SET n = 1"));
+        rig.agrees(&format!("t{at}"), "n");
+        rig.agrees(&format!("t{at}"), "v");
+    }
+    eventually_eq("each row to be read again once", 2 * keys.len(), || rereads(&rig));
+}
+
 #[test]
 fn unchanged_toasted_values_survive_updates_key_changes_and_restarts() {
     let setup = format!(
