@@ -59,6 +59,11 @@ impl Core {
                 fill(&mut fields, found);
                 if !fields.contains(&Field::Missing) {
                     core.counters.rereads += 1;
+                    // If each new row needed a re-read, one would always be pending and hold the checkpoint.
+                    let bytes: usize = fields.iter().filter_map(|field| field.text()).map(str::len).sum();
+                    if bytes < table.toastable_row_bytes {
+                        table.toastable_row_bytes = bytes / 2;
+                    }
                     core.rows.write(table, key, &core.stored, Version::Whole(&fields), Origin::Read, store)?;
                 }
             }

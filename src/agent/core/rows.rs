@@ -20,9 +20,6 @@ use crate::postgres::values;
 use crate::rules::{EvalError, Scratch, Sink};
 use crate::value::{Value, ValueOptions};
 
-/// Postgres moves values out of line only in rows of about 2 kB or more. Guessing wrong either way
-/// is safe: it costs some disk or a re-read.
-const TOASTABLE_ROW_BYTES: usize = 1800;
 /// A value no longer than a TOAST pointer stays in line.
 const TOASTABLE_VALUE_BYTES: usize = 18;
 
@@ -117,7 +114,7 @@ impl Rows {
             Version::Gone => {}
             Version::Whole(fields) => {
                 self.evaluate(table, fields);
-                self.hold_toastable(fields);
+                self.hold_toastable(table, fields);
             }
             Version::Incomplete { fields, xid } => {
                 new.incomplete = Some(xid);
@@ -206,9 +203,9 @@ impl Rows {
         }
     }
 
-    fn hold_toastable(&mut self, fields: &[Field]) {
+    fn hold_toastable(&mut self, table: &Table, fields: &[Field]) {
         let length = |field: &Field| field.text().map_or(0, str::len);
-        let large = fields.iter().map(length).sum::<usize>() >= TOASTABLE_ROW_BYTES;
+        let large = fields.iter().map(length).sum::<usize>() >= table.toastable_row_bytes;
         let worth_holding = |field: &Field| {
             (matches!(field, Field::Toasted(_)) || (large && length(field) > TOASTABLE_VALUE_BYTES))
                 && length(field) <= self.produced.max_row_bytes

@@ -11,6 +11,10 @@ use crate::postgres::copy::Layout;
 use crate::postgres::pgoutput::Relation;
 use crate::rules::{Rules, TablePlan};
 
+/// Postgres moves values out of line only in rows of about 2 kB or more. Guessing wrong either way
+/// is safe: it costs some disk or a re-read.
+const TOASTABLE_ROW_BYTES: usize = 1800;
+
 pub struct Table {
     pub state: TableState,
     /// The state differs from that in the last frame.
@@ -24,6 +28,9 @@ pub struct Table {
     pub reads: usize,
     /// For each column of the latest Relation message, its place in the layout.
     pub positions: Option<Vec<Option<usize>>>,
+    /// From this size on, the index holds a row's values. We see only the layout's columns, so a
+    /// re-read may show that it has to be less.
+    pub toastable_row_bytes: usize,
     pub rows_estimated: u64,
     pub evaluation_error: Option<String>,
 }
@@ -73,6 +80,7 @@ impl Table {
             work: Work::Idle,
             reads: 0,
             positions: None,
+            toastable_row_bytes: TOASTABLE_ROW_BYTES,
             rows_estimated: 0,
             evaluation_error: None,
         })

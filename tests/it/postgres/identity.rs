@@ -19,6 +19,19 @@ fn rereads(rig: &Rig) -> serde_json::Value {
 }
 
 #[test]
+fn one_reread_teaches_that_a_tables_short_values_are_toasted() {
+    let setup = format!("{} {PUBLISH_ALL}", crowded("t", "int"));
+    let rig = Rig::start(&setup, &streams(&["SELECT id, n, v FROM t"]), |service| service);
+    rig.client.latest();
+    for id in 1..5 {
+        rig.sql.run(&format!("INSERT INTO t VALUES (0, {id}); UPDATE t SET n = 1 WHERE id = {id}"));
+        rig.agrees("t", "v");
+    }
+    eventually_eq("the changes to be counted", 8.0, || rig.service.metric("slotcar_rows_total", &[]));
+    assert_eq!(rereads(&rig), 1);
+}
+
+#[test]
 fn a_row_is_read_again_whatever_the_type_of_its_key() {
     let keys = [
         ("ltree", "a.b"),
