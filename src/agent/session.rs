@@ -287,7 +287,7 @@ impl<'a> Session<'a> {
         let reporter = &self.agent.reporter;
         reporter.touch();
         self.core.report(&mut reporter.status());
-        reporter.set(Topic::Tables, self.core.problems());
+        reporter.set(Topic::Tables, self.core.problems(self.agent.site.config.source_timeout));
         let durable = self.durable.borrow();
         if durable.heartbeat_at_ms.is_some() {
             reporter.clear(Topic::Storage);

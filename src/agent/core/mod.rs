@@ -193,6 +193,7 @@ pub struct Core {
     stored: Vec<u8>,
     effects: Vec<Effect>,
     counters: Counters,
+    latest_checkpoint: report::Sighting,
 }
 
 impl Core {
@@ -221,6 +222,7 @@ impl Core {
             stored: Vec::new(),
             effects: vec![Effect::ReadCatalog],
             counters: Counters::default(),
+            latest_checkpoint: None,
             logged: progress.clone(),
             progress,
             settings,

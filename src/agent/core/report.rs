@@ -1,9 +1,18 @@
 //! What the core tells operators.
+//!
+//! Invariant: checkpoints are never held for long without an error that says why. Heartbeats go on
+//! meanwhile, so lag does not show it.
+
+use std::time::Duration;
 
 use super::Core;
 use super::saved::Phase;
 use super::table::Table;
-use crate::telemetry::status::{AgentStatus, ErrorKind, Problem, TableStatus};
+use crate::ids::Position;
+use crate::telemetry::status::{AgentStatus, ErrorKind, Level, Problem, TableStatus};
+
+/// A checkpoint, and when a report first saw it.
+pub type Sighting = Option<(Position, u64)>;
 
 impl Core {
     /// When the latest heartbeat of ours that has come back through the slot was sent.
@@ -15,6 +24,9 @@ impl Core {
     pub fn report(&mut self, status: &mut AgentStatus) {
         status.target = self.roles.is_target(self.surroundings.intent);
         status.retires_at_ms = self.roles.retires_at_ms(self.surroundings.intent);
+        if self.latest_checkpoint.map(|(position, _)| position) != self.progress.checkpoint {
+            self.latest_checkpoint = self.progress.checkpoint.map(|position| (position, self.surroundings.now_ms));
+        }
         status.received_lsn = self.received;
         status.tables = self.tables.values().map(describe).collect();
 
@@ -33,8 +45,14 @@ impl Core {
         }
     }
 
-    pub fn problems(&self) -> Vec<Problem> {
+    /// `patience` is how long checkpoints may be held before that is one.
+    pub fn problems(&self, patience: Duration) -> Vec<Problem> {
         let mut problems = self.schema.problems.clone();
+        let age = |(_, since_ms)| Duration::from_millis(self.surroundings.now_ms.saturating_sub(since_ms));
+        let overdue = self.latest_checkpoint.map(age) > Some(patience) && !self.is_consistent();
+        if overdue && problems.iter().all(|problem| problem.level != Level::Error) {
+            problems.push(self.why_held());
+        }
         for Table { state, evaluation_error, .. } in self.tables.values() {
             if state.oversized > 0 {
                 problems.push(Problem::warning(
@@ -53,6 +71,26 @@ impl Core {
             }));
         }
         problems
+    }
+
+    fn why_held(&self) -> Problem {
+        let states = || self.tables.values().map(|table| &table.state);
+        let (until, fix) = if let Some(xid) = self.schema.awaited() {
+            (
+                format!("transaction {xid}, which may have changed a table, is visible"),
+                "It has committed, so it is probably waiting for a synchronous standby.",
+            )
+        } else if let Some(state) = states().find(|state| state.phase != Phase::Live) {
+            (format!("{} has been copied", state.layout), "Wait for it; `slotcar status` shows how far it is.")
+        } else if let Some(state) = states().find(|state| state.incomplete > 0) {
+            (
+                format!("rows of {} have been read again, for large values that their updates left out", state.layout),
+                "If this lasts, give the table REPLICA IDENTITY FULL, so that updates bring every value.",
+            )
+        } else {
+            ("the stream and the catalog have been read up to the present".to_owned(), "Check the load on Postgres.")
+        };
+        Problem::error(format!("checkpoints are held until {until}"), fix)
     }
 }
 

@@ -47,6 +47,11 @@ impl Schema {
         self.is_known() && self.unsure.is_empty() && !self.blocked
     }
 
+    /// A streamed transaction that no catalog read has seen yet.
+    pub fn awaited(&self) -> Option<u32> {
+        self.unsure.values().next().copied()
+    }
+
     pub fn relation(&self, oid: u32) -> Option<&Relation> {
         self.relations.get(&oid)
     }

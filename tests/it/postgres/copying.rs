@@ -16,25 +16,50 @@ fn first_checkpoint_agrees(rig: &Rig) {
     assert_eq!(rig.agrees("t", "v").ops, first.ops);
 }
 
-#[test]
-fn a_commit_that_is_streamed_before_it_is_visible_is_not_undone_by_a_copy() {
-    let rig = Rig::synced(TABLE, &["t"]);
+/// The rig's own session goes on committing without them.
+fn wait_for_standbys(rig: &Rig, names: &str) {
     rig.sql.run("SET synchronous_commit = local");
-    let wait_for_standbys = |names: &str| {
-        rig.sql.run(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
-        rig.sql.run("SELECT pg_reload_conf()");
-    };
-    wait_for_standbys("nobody");
+    rig.sql.run(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
+    rig.sql.run("SELECT pg_reload_conf()");
     // Commits begin to wait only once the checkpointer has read the setting.
     rig.sql.run("CHECKPOINT");
     rig.sql.run("CHECKPOINT");
+}
+
+#[test]
+fn held_checkpoints_are_a_stall_with_a_reason_though_heartbeats_go_on() {
+    let impatient = json!({"slotcar": {"source_timeout": "2s"}});
+    let rig = Rig::start(&format!("{TABLE} {PUBLISH_ALL}"), &select_all(&["t"]), |service| service.config(impatient));
+    rig.client.latest();
+    let stalled = || rig.service.metric("slotcar_stalled", &[]);
+
+    wait_for_standbys(&rig, "nobody");
+    let (_, commit) = blocked(&rig.pg, "CREATE TABLE other AS SELECT 1", "SyncRep");
+    rig.reports("which may have changed a table, is visible");
+    assert_eq!(stalled(), 1.0);
+    wait_for_standbys(&rig, "");
+    commit.join().unwrap();
+    eventually_eq("the stall to end", 0.0, stalled);
+
+    let migration = rig.pg.sql();
+    migration.run("BEGIN; LOCK t");
+    rig.sql.run("ALTER PUBLICATION powersync SET (publish = 'insert, update, delete, truncate')");
+    rig.reports("held until public.t has been copied");
+    drop(migration);
+    eventually_eq("the stall to end", 0.0, stalled);
+}
+
+#[test]
+fn a_commit_that_is_streamed_before_it_is_visible_is_not_undone_by_a_copy() {
+    let rig = Rig::synced(TABLE, &["t"]);
+    wait_for_standbys(&rig, "nobody");
     let (pid, commit) = blocked(&rig.pg, "UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2", "SyncRep");
     let streamed = rig.client.wait_for_ids("t", &["1", "3", "4", "5"]);
     assert_eq!(rig.sql.value::<u32>("SELECT count(*) FROM t"), 5);
 
     rig.sql.run("ALTER PUBLICATION powersync SET (publish = 'insert, update, delete, truncate')");
     rig.reports(&pid);
-    wait_for_standbys("");
+    wait_for_standbys(&rig, "");
     commit.join().unwrap();
     rig.caught_up();
     assert_eq!(rig.agrees("t", "v").ops, streamed.ops);
