@@ -57,6 +57,9 @@ pub struct Column {
     pub type_oid: u32,
     pub typmod: i32,
     pub kind: PgType,
+    /// How many attributes the composites in its type have ever had. Dropping one and adding it again
+    /// empties it, and changes nothing but this.
+    pub attributes: u32,
 }
 
 /// What updates and deletes say about the old row.
@@ -238,6 +241,7 @@ impl Reply {
             type_oid: column.type_oid,
             typmod: column.typmod,
             kind: types::resolve(&self.types, column.type_oid, 0),
+            attributes: types::count_attributes(&self.types, column.type_oid, 0),
         };
         TableShape {
             oid: table.oid,

@@ -67,7 +67,7 @@ SELECT json_build_object(
             'kind', CASE WHEN t.typtype = 'b' AND t.typoutput = 'array_out'::regproc THEN 'a' ELSE t.typtype::text END,
             'inner', coalesce(nullif(t.typbasetype, 0), nullif(t.typelem, 0),
                               (SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)))::int8,
-            'delimiter', t.typdelim,
+            'delimiter', t.typdelim, 'attributes', coalesce((SELECT relnatts FROM pg_class WHERE oid = t.typrelid), 0),
             'labels', ARRAY(SELECT json_build_array(enumlabel, xmin::text::int8)
                             FROM pg_enum WHERE enumtypid = t.oid ORDER BY oid),
             'fields', ARRAY(SELECT json_build_array(attname, atttypid::int8) FROM pg_attribute

@@ -57,6 +57,8 @@ pub(super) struct TypeRow {
     delimiter: char,
     labels: Vec<(String, u32)>,
     fields: Vec<(String, u32)>,
+    /// Dropped ones included.
+    attributes: u32,
 }
 
 /// Oids from here on are not those of built-in types.
@@ -94,4 +96,10 @@ pub(super) fn resolve(rows: &HashMap<u32, TypeRow>, oid: u32, depth: usize) -> P
         ('e', _) => PgType::Enum(row.labels.clone()),
         _ => PgType::Text,
     }
+}
+
+pub(super) fn count_attributes(rows: &HashMap<u32, TypeRow>, oid: u32, depth: usize) -> u32 {
+    let Some(row) = rows.get(&oid).filter(|_| depth < MAX_DEPTH) else { return 0 };
+    let parts = row.inner.into_iter().chain(row.fields.iter().map(|(_, oid)| *oid));
+    parts.map(|part| count_attributes(rows, part, depth + 1)).fold(row.attributes, u32::wrapping_add)
 }

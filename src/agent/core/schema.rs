@@ -175,13 +175,16 @@ impl Core {
     fn judge(&self, shape: &TableShape, layout: &Layout, plan: &TablePlan) -> Vec<Problem> {
         let table = layout.quoted_name();
         let publication = escape_identifier(&self.settings.publication);
-        let publish = format!("ALTER PUBLICATION {publication} ADD TABLE {table};");
         let identify = format!("Add a primary key, or run: ALTER TABLE {table} REPLICA IDENTITY FULL;");
         if shape.published.is_none() {
+            let (fault, fix) = match shape.unlogged {
+                true => ("is unlogged or foreign", format!("ALTER TABLE {table} SET LOGGED;")),
+                false => ("is not in the publication", format!("ALTER PUBLICATION {publication} ADD TABLE {table};")),
+            };
             return vec![if self.tables.contains_key(&shape.oid) {
-                Problem::error(format!("{layout} has left the publication, so its changes no longer reach us"), publish)
+                Problem::error(format!("{layout} {fault}, so its changes no longer reach us"), fix)
             } else {
-                Problem::warning(format!("{layout} is not in the publication, so none of its rows are synced"), publish)
+                Problem::warning(format!("{layout} {fault}, so none of its rows are synced"), fix)
             }];
         }
         let mut problems = Vec::from_iter(match &shape.identity {

@@ -122,14 +122,17 @@ impl Table {
 
         let same_name =
             layout.names.first().is_some_and(|name| (&name.0, &name.1) == (&relation.schema, &relation.name));
-        let all_present = positions.iter().flatten().count() == layout.columns.len();
+        // Columns never change places, so another order means that they have exchanged names.
+        let all_present = positions.iter().flatten().copied().eq(0..layout.columns.len());
         let plan = bind(rules, &layout.names, relation.columns.iter().map(|column| column.name.as_str()))?;
         let mut uses = positions.iter().zip(plan.used_columns());
         let nothing_new = uses.all(|(position, used)| position.is_some() || (!used && self.has_key()));
-        // Under FULL the old row is sent whole, which holds any key. Under NOTHING there are only inserts. With no identity only inserts are sent.
+        // Under FULL the old row is sent whole, which holds any key, and with no identity there are
+        // only inserts. Where rows are counted, each change shows for itself whether it is whole.
         let insert_only = relation.identity != b'd' && relation.columns.iter().all(|sent| !sent.key);
         let mut keys = positions.iter().zip(&relation.columns);
-        let same_key = matches!(relation.identity, b'f' | b'n')
+        let same_key = relation.identity == b'f'
+            || !self.has_key()
             || insert_only
             || keys.all(|(position, sent)| sent.key == position.is_some_and(|at| layout.key.contains(&at)));
         (same_name && all_present && nothing_new && same_key).then_some(positions)

@@ -82,6 +82,15 @@ fn row_filters_column_lists_and_schemas_apply_to_copy_and_stream_alike() {
 }
 
 #[test]
+fn inserts_stream_where_a_column_list_hides_part_of_the_key() {
+    let setup = "CREATE TABLE t (id int, n int, v text, PRIMARY KEY (id, n)); INSERT INTO t VALUES (1, 1, 'a');";
+    let rig = publishing(setup, if Postgres::version() < 15 { "TABLE t" } else { "TABLE t (id, v)" }, &["t"]);
+    rig.sql.run("INSERT INTO t VALUES (2, 2, 'b')");
+    rig.agrees("t", "v");
+    holds_for(A_WHILE, "nothing is copied again", || rig.service.metric("slotcar_snapshot_rows_total", &[]) <= 1.0);
+}
+
+#[test]
 fn a_lapse_in_the_published_operations_is_healed_whether_or_not_it_was_seen() {
     const ALL: &str = "ALTER PUBLICATION powersync SET (publish = 'insert, update, delete, truncate')";
     let mut rig = Rig::synced(TABLE, &["t"]);

@@ -40,6 +40,10 @@ fn changes_to_types_and_unlogged_writes_are_noticed_even_if_undone() {
     assert_eq!(rig.agrees("t", "v").row("t", "1")["many"], r#"["blue"]"#);
     rig.sql.run("ALTER TYPE pair ADD ATTRIBUTE b text");
     rig.agrees_with("t", "p", "SELECT id, to_json(p) FROM t");
+    rig.sql.run("UPDATE t SET p.b = 'soon gone'");
+    rig.agrees_with("t", "p", "SELECT id, to_json(p) FROM t");
+    rig.sql.run("ALTER TYPE pair DROP ATTRIBUTE b, ADD ATTRIBUTE b text");
+    rig.agrees_with("t", "p", "SELECT id, to_json(p) FROM t");
 
     rig.stop();
     rig.sql.run("ALTER TYPE mood RENAME VALUE 'blue' TO 'passing'");
@@ -49,6 +53,16 @@ fn changes_to_types_and_unlogged_writes_are_noticed_even_if_undone() {
     rig.agrees("t", "v");
 
     rig.sql.run("ALTER TABLE t SET UNLOGGED; DELETE FROM t WHERE id = 1; ALTER TABLE t SET LOGGED");
+    rig.agrees("t", "v");
+    rig.sql.run("ALTER TABLE t SET UNLOGGED");
+    rig.service.wait_for_log("is unlogged or foreign, so its changes no longer reach us");
+}
+
+#[test]
+fn a_write_while_two_columns_had_each_others_names_is_mended() {
+    const EXCHANGE: &str = "ALTER TABLE t RENAME v TO x; ALTER TABLE t RENAME w TO v; ALTER TABLE t RENAME x TO w;";
+    let rig = Rig::synced(&format!("{TABLE} ALTER TABLE t ADD w text"), &["t"]);
+    rig.sql.run(&format!("{EXCHANGE} INSERT INTO t VALUES (6, 6, 'first', 'second'); {EXCHANGE}"));
     rig.agrees("t", "v");
 }
 

@@ -153,7 +153,7 @@ impl Source {
             columns: (columns(oid).iter().zip(1..))
                 .map(|(name, attnum)| {
                     let kind = if *name == "big" { PgType::text() } else { PgType::int8() };
-                    Column { attnum, name: name.to_string(), type_oid: 1, typmod: -1, kind }
+                    Column { attnum, name: name.to_string(), type_oid: 1, typmod: -1, kind, attributes: 0 }
                 })
                 .collect(),
             key: if oid == KEYED { vec![0] } else { Vec::new() },
