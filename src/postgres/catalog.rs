@@ -85,15 +85,22 @@ pub struct Membership {
 impl TableShape {
     /// `None` if no rule reads the table.
     pub fn bind(&self, rules: &Rules) -> Option<TablePlan> {
-        let names: Vec<_> = self.names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())).collect();
-        let columns: Vec<_> = self.columns.iter().map(|column| column.name.as_str()).collect();
-        rules.bind(&names, &columns)
+        bind(rules, &self.names, self.columns.iter().map(|column| column.name.as_str()))
     }
 
     /// The table's own name, for SQL.
     pub fn quoted_name(&self) -> String {
         quote_own(&self.names)
     }
+}
+
+pub fn bind<'a>(
+    rules: &Rules,
+    names: &[(String, String)],
+    columns: impl Iterator<Item = &'a str>,
+) -> Option<TablePlan> {
+    let names: Vec<_> = names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())).collect();
+    rules.bind(&names, &columns.collect::<Vec<_>>())
 }
 
 pub(super) fn quote_own(names: &[(String, String)]) -> String {

@@ -12,7 +12,7 @@ use postgres_protocol::escape::escape_identifier;
 use super::copy::Task;
 use super::entry::Shelf;
 use super::saved::{Phase, TableState};
-use super::table::{Table, Work, bind};
+use super::table::{Table, Work};
 use super::{Core, Effect, Halt, Store};
 use crate::ids::Lsn;
 use crate::postgres::Snapshot;
@@ -104,8 +104,7 @@ impl Core {
 
         let mut present = BTreeSet::new();
         for shape in &catalog.tables {
-            let columns = shape.columns.iter().map(|column| column.name.as_str());
-            let Some(plan) = bind(&self.settings.rules, &shape.names, columns) else { continue };
+            let Some(plan) = shape.bind(&self.settings.rules) else { continue };
             present.insert(shape.oid);
             let layout = Layout::new(shape, plan.used_columns());
             let problems = self.judge(shape, &layout, &plan);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::entry::Field;
 use super::saved::{Phase, TableState};
 use crate::postgres::Snapshot;
+use crate::postgres::catalog::bind;
 use crate::postgres::copy::Layout;
 use crate::postgres::pgoutput::Relation;
 use crate::rules::{Rules, TablePlan};
@@ -145,13 +146,4 @@ impl Table {
         let pairs = pairs.map(|(name, field)| format!("{name} = {:.80}", field.text().unwrap_or("NULL")));
         pairs.collect::<Vec<_>>().join(", ")
     }
-}
-
-pub fn bind<'a>(
-    rules: &Rules,
-    names: &[(String, String)],
-    columns: impl Iterator<Item = &'a str>,
-) -> Option<TablePlan> {
-    let names: Vec<_> = names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())).collect();
-    rules.bind(&names, &columns.collect::<Vec<_>>())
 }
