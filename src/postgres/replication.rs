@@ -47,7 +47,11 @@ impl Replication {
             Err(SourceError::Login(_)) if normalised != password => Self::login(source, slot, start, password).await,
             result => result,
         }?;
-        let [locked] = this.ask(&format!("SELECT pg_try_advisory_lock({})", slots::lock_arguments(slot))).await?;
+        // `wal_sender_timeout` frees the lock of a lost link only once that is streaming.
+        let (lock, idle_ms) = (slots::lock_arguments(slot), source.timeout.as_millis());
+        let sql =
+            format!("SELECT pg_try_advisory_lock({lock}), set_config('idle_session_timeout', '{idle_ms}', false)");
+        let [locked] = this.ask(&sql).await?;
         if locked != "t" {
             return Err(SourceError::SlotBusy(format!("another connection holds the lock of {slot}")));
         }

@@ -201,6 +201,23 @@ fn a_half_open_link_is_cut_and_reopened_and_a_dead_one_shows_as_lag() {
     assert_eq!(rig.slot(), slot);
 }
 
+#[test]
+fn a_link_that_is_lost_just_before_it_streams_does_not_keep_the_slot() {
+    let pg = cluster("", "");
+    let proxy = Proxy::to(pg.port());
+    proxy.hold_at("START_REPLICATION", 0);
+    let mut rig = Rig::on(pg, &select_all(&["t"]), |service| {
+        service.source(json!({"port": proxy.port()})).config(json!({"slotcar": {"source_timeout": "2s"}}))
+    });
+    proxy.wait_until_holding();
+    let slot = rig.slot();
+    rig.service.kill();
+    proxy.hold_at("START_REPLICATION", u32::MAX);
+    rig.start_again();
+    rig.agrees("t", "v");
+    assert_eq!(rig.slot(), slot);
+}
+
 mod pooler {
     use std::net::Ipv4Addr;
 
