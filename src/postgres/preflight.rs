@@ -6,7 +6,7 @@
 use serde::Deserialize;
 use tokio_postgres::types::Type;
 
-use super::connection::from_json;
+use super::connection::{APPLICATION_NAME, from_json};
 use super::{Connection, Source, SourceError};
 use crate::telemetry::status::Problem;
 
@@ -55,6 +55,7 @@ pub struct Facts {
     is_standby: bool,
     wal_level: String,
     encoding: String,
+    synchronous_standbys: String,
     may_replicate: bool,
     /// The marker function's signature, if we may not call it.
     denied_function: Option<String>,
@@ -70,6 +71,7 @@ impl Facts {
                 'database_oid', (SELECT oid::int8 FROM pg_database WHERE datname = current_database()),
                 'is_standby', pg_is_in_recovery(),
                 'wal_level', current_setting('wal_level'), 'encoding', current_setting('server_encoding'),
+                'synchronous_standbys', current_setting('synchronous_standby_names'),
                 'wal_is_capped', current_setting('max_slot_wal_keep_size') <> '-1',
                 'max_slots', slots, 'free_slots', greatest(slots - (SELECT count(*) FROM pg_replication_slots), 0),
                 'max_senders', senders, 'free_senders', greatest(senders - (SELECT count(*) FROM pg_stat_replication), 0),
@@ -110,7 +112,14 @@ impl Facts {
                 "Dump it, and restore it into a database made with ENCODING 'UTF8'.",
             )
         });
-        unchecked_text.into_iter().collect()
+        let mut standbys = self.synchronous_standbys.split([' ', ',', '(', ')', '"']);
+        let counts_us = standbys.any(|name| name == "*" || name.eq_ignore_ascii_case(APPLICATION_NAME)).then(|| {
+            Problem::warning(
+                "synchronous_standby_names matches slotcar, so commits may wait for it in place of a real standby",
+                "If it should not count, list the standbys by name: ALTER SYSTEM SET synchronous_standby_names = '...';",
+            )
+        });
+        unchecked_text.into_iter().chain(counts_us).collect()
     }
 
     pub fn has_publication(&self) -> bool {

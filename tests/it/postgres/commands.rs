@@ -66,6 +66,18 @@ fn doctor_goes_on_without_a_publication_or_valid_rules_and_says_when_postgres_is
 }
 
 #[test]
+fn doctor_warns_if_slotcar_would_count_as_a_synchronous_standby() {
+    let mut pg = Postgres::start();
+    pg.sql().run(&format!("{TABLE} {PUBLISH_ALL}"));
+    let service = Service::run(&pg, &select_all(&["t"]));
+    for (names, warns) in [("ANY 1 (a, *)", true), ("slotcar_standby", false)] {
+        pg.configure(&[&format!("synchronous_standby_names = '{names}'")]);
+        pg.restart();
+        assert_eq!(service.cli(&["doctor"]).success().contains("synchronous_standby_names"), warns, "{names}");
+    }
+}
+
+#[test]
 fn slots_are_listed_and_only_idle_ones_of_ours_are_dropped_and_only_when_asked() {
     const OTHERS: [&str; 2] = ["powersync_1_abcd", "slotcar_0123abcd_v1_0123456789ab"];
     let mut rig = Rig::synced(TABLE, &["t"]);
