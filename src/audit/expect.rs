@@ -14,7 +14,7 @@ use super::window::{Misfit, Row, Window};
 use crate::config::Config;
 use crate::log::Space;
 use crate::postgres::pgoutput::Message;
-use crate::postgres::{Connection, TableShape, copy_text, values};
+use crate::postgres::{Connection, SourceError, TableShape, copy_text, values};
 use crate::rules::{EvalError, Rules, Scratch, Sink, TablePlan};
 use crate::value::Value;
 
@@ -83,7 +83,8 @@ impl Table {
 
         if !window.truncated {
             lock(reader, &shape, config.allow_row_level_security).await?;
-            let mut lines = std::pin::pin!(reader.copy_out(&copy_statement(&shape)).await?);
+            let lines = reader.copy_out(&copy_statement(&shape)).await;
+            let mut lines = std::pin::pin!(lines.map_err(|error| unless_altered(error, &shape))?);
             let mut splitter = copy_text::Rows::default();
             // Postgres sends each row as a message of its own.
             while let Some(line) = lines.try_next().await? {
@@ -119,7 +120,7 @@ async fn lock(reader: &Connection, shape: &TableShape, allow_row_security: bool)
     let row_security = if allow_row_security { "on" } else { "off" };
     let lock =
         format!("SAVEPOINT one_table; SET LOCAL row_security = {row_security}; LOCK ONLY {name} IN ACCESS SHARE MODE");
-    reader.batch_execute(&lock).await?;
+    reader.batch_execute(&lock).await.map_err(|error| unless_altered(error, shape))?;
     // Unlike pg_class, these functions answer for the present.
     let check = "SELECT to_regclass($1)::oid = $2 AND pg_relation_filenode($2::oid) = $3";
     let unchanged: Option<bool> =
@@ -135,6 +136,16 @@ fn copy_statement(shape: &TableShape) -> String {
     let columns: Vec<_> = shape.columns.iter().map(|column| escape_identifier(&column.name)).collect();
     let filter = shape.published.as_ref().and_then(|membership| membership.row_filter.as_deref()).unwrap_or("true");
     format!("COPY (SELECT {} FROM ONLY {} WHERE {filter}) TO STDOUT", columns.join(", "), shape.quoted_name())
+}
+
+/// A table, schema or column that has gone since the snapshot is a reason to start again.
+fn unless_altered(error: tokio_postgres::Error, shape: &TableShape) -> AuditError {
+    match SourceError::from(error) {
+        error if matches!(error.code(), Some("42P01" | "3F000" | "42703")) => {
+            AuditError::Disturbed(format!("{} was altered", shape.quoted_name()))
+        }
+        error => error.into(),
+    }
 }
 
 fn misfit(shape: &TableShape) -> AuditError {

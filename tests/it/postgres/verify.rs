@@ -67,6 +67,24 @@ fn verify_waits_for_the_agent_to_notice_a_schema_change() {
 }
 
 #[test]
+fn verify_starts_again_if_a_column_or_a_table_goes_just_before_it_is_read() {
+    let pg = Postgres::start();
+    pg.sql().run(&format!("{TABLE} {PUBLISH_ALL}"));
+    let proxy = Proxy::to(pg.port());
+    let rig = Rig::on(pg, &select_all(&["t"]), |service| service.source(json!({"port": proxy.port()})));
+    rig.client.latest();
+    for (change, verdict) in [("ALTER TABLE t DROP v", ": 5 rows"), ("DROP TABLE t", ": 0 rows")] {
+        proxy.hold_at("SAVEPOINT", 0);
+        let mut command = rig.service.command();
+        let audit = std::thread::spawn(move || Finished::run(command.args(["verify", "-c", "service.yaml"])));
+        proxy.wait_until_holding();
+        rig.sql.run(change);
+        proxy.heal();
+        assert!(audit.join().unwrap().success().contains(verdict));
+    }
+}
+
+#[test]
 fn verify_lists_planted_differences() {
     // Two things change what Postgres returns without the agent's knowing: a policy, once those are
     // allowed, and the name of something that a `reg` type refers to.
