@@ -150,6 +150,25 @@ fn transactions_that_are_interleaved_or_sent_again_apply_once() {
 }
 
 #[test]
+fn transactions_that_were_prepared_or_replicated_from_elsewhere_arrive_like_any_other() {
+    let pg = Postgres::start_with(&["max_prepared_transactions = 2"]);
+    pg.sql().run(&format!("{TABLE} {PUBLISH_ALL}"));
+    let rig = Rig::on(pg, &select_all(&["t"]), |service| service);
+    rig.client.latest();
+    rig.sql.run("SELECT pg_replication_origin_create('upstream')");
+    rig.sql.run("SELECT pg_replication_origin_session_setup('upstream')");
+    rig.sql.run("SELECT pg_replication_origin_xact_setup('0/1', now()); DELETE FROM t WHERE id = 1");
+    rig.agrees("t", "v");
+
+    rig.sql.run("BEGIN; DELETE FROM t WHERE id = 2; PREPARE TRANSACTION 'later'");
+    assert_eq!(rig.caught_up().ids("t"), ["2", "3", "4", "5"]);
+    rig.sql.run("ALTER PUBLICATION powersync SET (publish = 'insert, update, delete, truncate')");
+    rig.reports("waits for a prepared transaction");
+    rig.sql.run("COMMIT PREPARED 'later'");
+    rig.agrees("t", "v");
+}
+
+#[test]
 fn a_failover_that_loses_the_slot_and_the_last_commits_rebuilds() {
     let mut rig = Rig::synced(TABLE, &["t"]);
     let (slot, standby) = (rig.slot(), rig.pg.standby(&[]));
