@@ -26,3 +26,13 @@ mod yaml;
 
 #[doc(hidden)]
 pub use cli::main;
+
+/// What the targets in `fuzz/` call.
+#[cfg(fuzzing)]
+pub mod fuzz {
+    pub use crate::log::fuzz as log_frames;
+    pub use crate::postgres::copy_text::fuzz as copy_text;
+    pub use crate::postgres::fuzz_literals as literals;
+    pub use crate::postgres::pgoutput::fuzz as pgoutput;
+    pub use crate::protocol::fuzz as rsocket;
+}

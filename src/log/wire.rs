@@ -96,10 +96,16 @@ pub fn fuzz(data: &[u8]) {
     use crate::codec::Reader;
     use crate::ids::OpId;
 
-    let mut buffer = BytesMut::from(data);
-    while let Ok(Some(_)) = Message::take(&mut buffer) {}
+    // No mutation gets past a checksum, so what stands behind one is also reached without it.
+    let mut sealed = Vec::new();
+    block::pack(&mut sealed, data, block::Codec::Plain);
+    for mut buffer in [data, &sealed[..]].map(BytesMut::from) {
+        while let Ok(Some(_)) = Message::take(&mut buffer) {}
+    }
     let raw = Bytes::copy_from_slice(data);
-    if block::check(data).is_ok() {
+    let _ = block::check(data);
+    // Unpacking allocates the length that a block claims, so only those under 64 KiB are tried.
+    if data.get(10..12) == Some(&[0, 0][..]) {
         let _ = block::unpack(raw.clone());
     }
     let _ = super::segment::Entry::parse(data);

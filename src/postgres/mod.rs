@@ -29,6 +29,8 @@ mod types;
 pub use catalog::{Column, Identity, Membership, TableShape};
 pub use connection::{Connection, Source, from_json};
 pub use error::{Recovery, SourceError};
+#[cfg(fuzzing)]
+pub use literals::fuzz as fuzz_literals;
 pub use preflight::SourceInfo;
 pub use replication::Replication;
 pub use slots::Slot;
