@@ -38,8 +38,13 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub fn accept(server: Arc<Server>, request: &mut Request) -> Option<Response> {
     let response = create_response_with_body(request, Body::empty).ok()?;
     let upgrading = hyper::upgrade::on(request);
-    let limit = Some(server.body_limit() + MAX_HEAD);
-    let config = WebSocketConfig::default().read_buffer_size(1 << 10).max_message_size(limit).max_frame_size(limit);
+    let limit = server.body_limit().saturating_add(MAX_HEAD);
+    let config = WebSocketConfig::default()
+        .read_buffer_size(1 << 10)
+        .max_message_size(Some(limit))
+        .max_frame_size(Some(limit))
+        // The socket queues a pong for every ping, also for a peer that reads none of them.
+        .max_write_buffer_size(limit);
     tokio::spawn(async move {
         let Ok(upgraded) = upgrading.await else { return };
         let socket = WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Server, Some(config)).await;
@@ -129,6 +134,10 @@ impl Peer {
         };
         let SetupMetadata { token, user_agent } = match metadata {
             [] => SetupMetadata::default(),
+            // It is parsed before anyone is known to have sent it, like the head of an HTTP request.
+            _ if metadata.len() > MAX_HEAD => {
+                return Err(invalid(format!("The metadata of SETUP is larger than {MAX_HEAD} bytes")));
+            }
             metadata => decode_object(metadata_encoding, metadata).map_err(End::setup)?,
         };
         let identity = server.auth.check(token.as_deref()).await.map_err(End::setup)?;

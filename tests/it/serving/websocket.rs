@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -124,6 +125,7 @@ fn refusals_and_expiry_reach_a_websocket() {
     let mut rude = RSocket::connect(&service, "/sync/stream");
     rude.request(b"{}", b"{}");
     assert_eq!(rude.error(), (0, 0x001, "[PSYNC_S2001]".into()));
+    assert_eq!(RSocket::open(&service, &"x".repeat(64 << 10), &json!({})).error(), (0, 0x001, "[PSYNC_S2001]".into()));
     let credentials = json!({"token": format!("Token {}", token("ann"))}).to_string();
     let [mut lost, mut silent] = [("/elsewhere", 90_000), ("/sync/stream", 1000)].map(|(path, lifetime_ms)| {
         let mut socket = RSocket::connect(&service, "/sync/stream");
@@ -136,4 +138,18 @@ fn refusals_and_expiry_reach_a_websocket() {
 
     let lines = RSocket::open(&service, &expiring(2), &json!({})).rest();
     assert_eq!(lines.last(), Some(&json!({"token_expires_in": 0})));
+}
+
+#[test]
+fn pongs_do_not_pile_up_for_a_peer_that_reads_none() {
+    const PINGS: usize = 200_000;
+    let (service, _pg) = start(json!({}));
+    let mut peer = RSocket::open(&service, &token("ann"), &json!({}));
+    peer.receive();
+    // 125 bytes each, masked with zeros. Together they are far more than the sockets' buffers hold.
+    let ping = [&[0x89, 0x80 | 125][..], &[0; 4 + 125]].concat();
+    peer.0.get_mut().write_all(&ping.repeat(PINGS)).unwrap();
+    peer.send(1, CANCEL, &[]);
+    let pongs = std::iter::from_fn(|| peer.0.read().ok()).filter(Message::is_pong).count();
+    assert!((1..PINGS * 3 / 4).contains(&pongs), "{pongs} pongs were kept");
 }
