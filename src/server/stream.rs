@@ -70,30 +70,30 @@ impl Stream {
         }
 
         server.check_size(&request)?;
-        let version = admit::wait(&server, &request.buckets).await?;
-        if !request.buckets.is_empty() && !request.buckets.iter().any(|bucket| version.owns(&bucket.name)) {
-            metrics::server().resyncs_total.with_label_values(&["unknown_history"]).inc();
-        }
         let client_id = request.client_id.as_deref().unwrap_or_default();
-        let watch = server.hub.watch(write_checkpoint::client_hash(&identity.user_id, client_id));
+        let client = write_checkpoint::client_hash(&identity.user_id, client_id);
         tracing::debug!(
             user = ?identity.user_id,
             client = ?excerpt(client_id),
             agent = ?excerpt(user_agent.as_deref().unwrap_or_default()),
             metadata = %excerpt(&serde_json::Value::Object(request.app_metadata.clone()).to_string()),
-            "stream opened"
+            "stream requested"
         );
         let limits = rules::Limits {
             buckets: server.config.limits.max_buckets_per_connection,
             lookup_results: server.config.limits.max_parameter_query_results,
         };
-        let mut live = Live {
-            watch: watch.ok_or_else(admit::draining)?,
-            slow: request.buckets.len() + request.streams.subscriptions.len() > SMALL_REQUEST,
-            session: Session::new(identity.user_id, identity.payload, request, limits, encoding),
-            has_started: false,
-            server,
-        };
+        let held = request.buckets.clone();
+        let slow = held.len() + request.streams.subscriptions.len() > SMALL_REQUEST;
+        // Made before the wait: parsed parameters can take tens of times the memory of their text.
+        let session = Session::new(identity.user_id, identity.payload, request, limits, encoding);
+
+        let version = admit::wait(&server, &held).await?;
+        if !held.is_empty() && !held.into_iter().any(|bucket| version.owns(&bucket.name)) {
+            metrics::server().resyncs_total.with_label_values(&["unknown_history"]).inc();
+        }
+        let watch = server.hub.watch(client).ok_or_else(admit::draining)?;
+        let mut live = Live { server, session, watch, slow, has_started: false };
         live.work(true, &mut stream.out).await?;
         stream.live = Some(live);
         Ok(stream)
