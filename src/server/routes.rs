@@ -136,7 +136,13 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 async fn read_json<T: DeserializeOwned>(request: Request, limit: usize) -> Result<T, ApiError> {
-    let too_large = || ApiError::new(413, "PSYNC_S2001", format!("The request is larger than {limit} bytes"));
+    let too_large = || {
+        // A client with many long bucket names gets here on every reconnect, until an operator acts.
+        let problem =
+            format!("larger than {limit} bytes; the limit grows with api.parameters.max_buckets_per_connection");
+        tracing::warn!("refused a request that is {problem}");
+        ApiError::new(413, "PSYNC_S2001", format!("The request is {problem}"))
+    };
     let body = request.into_body();
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large());

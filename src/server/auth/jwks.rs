@@ -137,13 +137,11 @@ impl KeySet {
         let set = self.clone();
         tokio::spawn(async move {
             let keys = set.fetch().await.map_err(|error| {
-                // Credentials may be in the URL's user or query.
-                let place = format!("{}{}", set.url.origin().ascii_serialization(), set.url.path());
                 let cause = match error {
                     FetchError::Http(error) => with_causes(&error.without_url()),
                     other => other.to_string(),
                 };
-                tracing::warn!("cannot fetch the key set at {place}: {cause}");
+                tracing::warn!("cannot fetch the key set at {}: {cause}", set.place());
             });
             set.state.send_modify(|state| {
                 state.schedule.finish(Instant::now(), keys.is_ok());
@@ -173,7 +171,19 @@ impl KeySet {
             key.inspect_err(|cause| tracing::debug!(kid = %jwk["kid"], "ignoring a remote key: {cause}")).ok()
         });
         // Anyone can read a published secret, so it proves nothing.
-        Ok(keys.filter(|key| key.secret().is_none()).collect())
+        let keys: Arc<[Key]> = keys.filter(|key| key.secret().is_none()).collect();
+        if keys.is_empty() {
+            tracing::warn!(
+                "the key set at {} has no key to use; it needs RSA of 2048 bits or more, EC or Ed25519",
+                self.place()
+            );
+        }
+        Ok(keys)
+    }
+
+    /// The URL for a log. Credentials may be in its user or query.
+    fn place(&self) -> String {
+        format!("{}{}", self.url.origin().ascii_serialization(), self.url.path())
     }
 }
 

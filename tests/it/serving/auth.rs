@@ -139,6 +139,10 @@ fn a_remote_key_set_is_cached_follows_rotation_and_outlasts_an_outage() {
     assert_eq!(outcome(&service, &first), "401 PSYNC_S2204");
     service.wait_for_log("cannot fetch the key set");
 
+    *provider.keys.lock() = vec![jwk()];
+    eventually_eq("a set of no use to be fetched", "401 PSYNC_S2101", || outcome(&service, &first));
+    service.wait_for_log("has no key to use");
+
     *provider.keys.lock() = published;
     eventually_eq("the key set to be fetched", "200", || outcome(&service, &first));
     let fetches = provider.fetches();

@@ -29,6 +29,7 @@ fn a_request_that_is_malformed_or_too_large_is_refused_with_its_reason() {
     // Larger than the sockets' buffers, so the refusal comes while the client is still sending.
     let large = json!({"parameters": {"x": "x".repeat(8 << 20)}});
     assert_eq!(HttpStream::open(&service, &token("ann"), &large).status, "HTTP/1.1 413 Payload Too Large");
+    service.wait_for_log("larger than 1048576 bytes");
     assert_eq!(HttpStream::open(&service, "nonsense", &large).status, "HTTP/1.1 401 Unauthorized");
     let long_head = format!("HTTP/1.1\r\nx-filler: {}", "x".repeat(65 << 10));
     assert!(HttpStream::open_with(&service, &long_head, &token("ann"), &json!({})).status.contains("431"));
