@@ -66,3 +66,34 @@ fn read(certificate: &Path, private_key: &Path) -> Result<TlsAcceptor, TlsError>
     let config = builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
     Ok(Arc::new(config).into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewed_files_are_picked_up_unless_they_are_broken() {
+        let folder = tempfile::tempdir().unwrap();
+        let issue = || {
+            let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test \
+                -keyout key -out certificate";
+            let mut openssl = std::process::Command::new("openssl");
+            assert!(openssl.current_dir(&folder).args(request.split_whitespace()).output().unwrap().status.success());
+        };
+        issue();
+        let [certificate, private_key] = ["certificate", "key"].map(|name| Some(folder.path().join(name)));
+        let tls = Tls::load(&config::Tls { certificate, private_key, ..Default::default() }).unwrap().unwrap();
+        let (first, first_key) = (tls.acceptor(), std::fs::read(&tls.0.private_key).unwrap());
+        let is_renewed_after = |age: Duration| {
+            tls.0.loaded.lock().1 = Instant::now() - age;
+            !Arc::ptr_eq(tls.acceptor().config(), first.config())
+        };
+
+        issue();
+        assert!(!is_renewed_after(Duration::ZERO));
+        std::fs::write(&tls.0.private_key, first_key).unwrap();
+        assert!(!is_renewed_after(REREAD + Duration::from_secs(1)), "the key is of the old certificate");
+        issue();
+        assert!(is_renewed_after(REREAD + Duration::from_secs(1)));
+    }
+}
