@@ -168,9 +168,9 @@ fn print(args: &Args, client: &Client, checkpoint: &Checkpoint, first: bool) -> 
         let name = printable(&format!("{table}/{id}"));
         let via = via.iter().map(StreamId::to_string).collect::<Vec<_>>().join(", ");
         match (&change.old, &change.new) {
-            (_, None) => writeln!(out, "- {}", name)?,
-            (None, Some(row)) => writeln!(out, "+ {} {row} via {via}", name)?,
-            (Some(_), Some(row)) => writeln!(out, "~ {} {row} via {via}", name)?,
+            (_, None) => writeln!(out, "- {name}")?,
+            (None, Some(row)) => writeln!(out, "+ {name} {row} via {via}")?,
+            (Some(_), Some(row)) => writeln!(out, "~ {name} {row} via {via}")?,
         }
     }
     out.flush()?;

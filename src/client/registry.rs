@@ -45,6 +45,10 @@ impl Entry {
         self.is_default || self.live_terms(now_ms).is_some()
     }
 
+    fn has_failed(&self) -> bool {
+        self.is_unknown || !self.errors.is_empty()
+    }
+
     fn start_ttl(&mut self, now_ms: u64) {
         self.expires_at_ms = self.terms.map(|terms| now_ms.saturating_add(terms.ttl_ms));
     }
@@ -59,7 +63,9 @@ pub struct Registry {
 
 impl Registry {
     /// The handles of an earlier run are gone. When they went is not known, so their TTL starts now.
+    /// A stream that failed then may work by now, so it waits for the server's word again.
     pub fn reopen(&mut self, now_ms: u64) {
+        self.entries.iter_mut().filter(|entry| entry.has_failed()).for_each(|entry| entry.synced_at_ms = None);
         self.entries.iter_mut().filter(|entry| entry.expires_at_ms.is_none()).for_each(|entry| entry.start_ttl(now_ms));
     }
 
@@ -97,6 +103,8 @@ impl Registry {
             let errors = stream.errors.iter().filter(|error| error.subscription == subscription);
             errors.map(|error| error.message.clone()).collect::<Vec<_>>()
         };
+        let failed: Vec<_> =
+            self.entries.iter().filter(|entry| entry.has_failed()).map(|entry| entry.id.clone()).collect();
         for entry in &mut self.entries {
             (entry.is_default, entry.errors) = (false, Vec::new());
         }
@@ -109,6 +117,11 @@ impl Registry {
             let entry = self.entry(id);
             entry.is_unknown = stream.is_none();
             entry.errors.extend(stream.into_iter().flat_map(|stream| errors_of(stream, Some(index))));
+        }
+        // The checkpoints that covered a stream while it failed did not bring its rows.
+        for id in &failed {
+            let entry = self.entry(id);
+            entry.synced_at_ms = entry.synced_at_ms.filter(|_| entry.has_failed());
         }
         self.entries.retain(|entry| entry.is_live(now_ms));
     }

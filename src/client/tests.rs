@@ -166,6 +166,28 @@ fn the_ttl_runs_from_the_last_handle_and_an_expired_subscription_starts_afresh()
 }
 
 #[test]
+fn a_stream_that_failed_is_waited_for_again_after_a_restart_and_once_it_works() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = || {
+        let client = Client::open(&folder).unwrap();
+        (client.stream("a", Value::Null).subscribe().unwrap(), client)
+    };
+    let outcome = |handle: &Subscription| handle.wait_for_first_sync().now_or_never().map(|outcome| outcome.is_ok());
+    for _ in 0..2 {
+        let (handle, client) = open();
+        assert_eq!(outcome(&handle), None);
+        play(&client, &[checkpoint(9, &[]), complete()]);
+        assert_eq!(outcome(&handle), Some(false));
+    }
+
+    let (handle, client) = open();
+    play(&client, &[checkpoint(9, &[]), complete(), checkpoint(19, &[("a", 1, 3)])]);
+    assert_eq!(outcome(&handle), None, "its row has not arrived");
+    play(&client, &[checkpoint(19, &[("a", 1, 3)]), op("a", 10, "PUT", "x"), complete()]);
+    assert_eq!(outcome(&handle), Some(true));
+}
+
+#[test]
 fn only_a_handle_dropped_without_unsubscribe_warns() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
