@@ -139,6 +139,16 @@ fn every_field_of_a_request_is_optional() {
 }
 
 #[test]
+fn a_real_number_in_a_request_keeps_every_bit() {
+    let mut random = fastrand::Rng::with_seed(3);
+    for real in std::iter::repeat_with(|| random.f64() * 1000.0).take(1000) {
+        let body = format!(r#"{{"parameters":{{"x":{real}}}}}"#);
+        let request: StreamRequest = decode_object(Encoding::Json, body.as_bytes()).unwrap();
+        assert_eq!(request.parameters["x"].as_f64(), Some(real));
+    }
+}
+
+#[test]
 fn a_malformed_request_names_the_field() {
     let subscribe = |subscription| json!({"streams": {"subscriptions": [subscription]}});
     let nested = |depth| (0..depth).fold(json!(1), |inner, _| json!({"parameters": inner}));
