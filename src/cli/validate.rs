@@ -54,7 +54,7 @@ fn check(args: &Args, outcome: &mut Outcome) -> anyhow::Result<()> {
     let config = (args.config.is_given() || args.rules.is_none()).then(|| args.config.load()).transpose()?;
     let bytes = match (&args.rules, &config) {
         (Some(path), _) => {
-            outcome.file = path.display().to_string();
+            outcome.file = if path == "-" { "<stdin>".to_owned() } else { path.display().to_string() };
             let bytes = if path == "-" { yaml::read(std::io::stdin()) } else { File::open(path).and_then(yaml::read) };
             bytes.with_context(|| format!("cannot read {}", outcome.file))?
         }

@@ -79,7 +79,7 @@ pub(super) fn read(replication: &Section<'_>) -> Option<SourceConfig> {
 
 fn read_connection(connection: &Section<'_>) -> Option<SourceConfig> {
     let get = |name| connection.get(name);
-    if get("type").word().is_some_and(|kind| !["postgresql", "postgres"].contains(&kind.as_str())) {
+    if get("type").word().is_some_and(|kind| !["postgresql", "postgres"].contains(&kind.to_lowercase().as_str())) {
         get("type").error("slotcar replicates only Postgres; the type must be postgresql");
         connection.ignore_the_rest();
         return None;
@@ -129,7 +129,7 @@ fn read_connection(connection: &Section<'_>) -> Option<SourceConfig> {
 }
 
 fn ssl_mode(text: &str) -> Result<SslMode, &'static str> {
-    match text {
+    match text.to_ascii_lowercase().as_str() {
         "disable" => Ok(SslMode::Disable),
         "verify-ca" => Ok(SslMode::VerifyCa),
         "verify-full" => Ok(SslMode::VerifyFull),
@@ -168,10 +168,10 @@ struct Uri {
 impl Uri {
     fn parse(text: &str) -> Result<Uri, &'static str> {
         const FORM: &str = "expected postgresql://user:password@host:port/database; \
-                            percent-encode any / ? # or % in the password, or give it in the password key";
+                            percent-encode any / ? # @ or % in the password, or give it in the password key";
         let url = url::Url::parse(text).map_err(|_| FORM)?;
         // An `@` after the host means that a password was cut short, and its rest would be logged.
-        let cut_short = url.fragment().is_some() || (url.password().is_none() && has_late_at(&url));
+        let cut_short = url.fragment().is_some() || has_late_at(&url);
         if !["postgres", "postgresql"].contains(&url.scheme()) || cut_short {
             return Err(FORM);
         }

@@ -113,6 +113,10 @@ fn bad_values_name_their_cause_and_show_no_secret() {
         (connection("uri: 'postgres://u:hunter2/x@h/d'"), "percent-encode"),
         (connection("uri: 'postgres://u:12/hunter2@h/d'"), "percent-encode"),
         (connection("uri: 'postgres://u:12#hunter2@h/d'"), "percent-encode"),
+        (connection("uri: 'postgres://u:p@ss/hunter2@h/d'"), "percent-encode"),
+        (connection("uri: 'postgres://u:p@ss/d?hunter2@h/d'"), "percent-encode"),
+        (connection("hostname: h, password:hunter2"), "a colon and a space"),
+        (r#"slotcar: {publication: "shop\0"}"#.to_owned(), "control character U+0000"),
         (connection("uri: 'postgres://u:hunter2@h'"), "no database is given"),
         (connection("uri: 'postgres://u@h/d', sslmode: require"), "verify-full, verify-ca or disable"),
         (connection("uri: 'postgres://u@h/d', sslmode: verify-ca"), "cacert"),
@@ -133,6 +137,8 @@ fn keys_override_the_uri_and_the_uri_cannot_turn_tls_off() {
     assert!(config.warnings[0].contains("sslmode is not read"));
     let socket = parse(&connection("uri: 'postgresql://u@%2Frun%2FPG/d'")).source.unwrap();
     assert_eq!(socket.host, "/run/PG");
+    let capitals = parse(&connection("type: PostgreSQL, uri: 'postgres://u:p@ss@h/a%40b', sslmode: Disable"));
+    assert_eq!(capitals.source.unwrap().public_uri(), "postgresql://h:5432/a@b");
 }
 
 #[test]
@@ -183,4 +189,39 @@ fn a_roster_names_its_target_among_its_versions() {
     for text in ["", "target: v8", "versions: [v8]", "{target: v9, versions: [v8]}", "{target: v8, versions: [v8"] {
         assert!(Roster::parse("r", text).is_err(), "{text}");
     }
+}
+
+const MANUAL: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md"));
+
+#[test]
+fn the_manual_lists_every_key() {
+    let read = |root: &tree::Section<'_>| {
+        service::read(root, Path::new(""));
+        root.known_names()
+    };
+    let (names, _) = tree::read("s.yaml", &connection("uri: 'postgres://u@h/d'"), &env, read).unwrap();
+    let code = MANUAL.split("```").step_by(2).flat_map(|prose| prose.split('`').skip(1).step_by(2));
+    let listed: Vec<_> = code.flat_map(|code| code.split('.')).collect();
+    assert_eq!(names.iter().filter(|name| !listed.contains(&name.as_str())).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// Writing each default of the manual's tables into a file must change nothing.
+#[test]
+fn the_manuals_defaults_are_the_real_ones() {
+    let bare = serde_json::json!({"replication": {"connections": {"uri": "postgres://u@h/d"}}});
+    let (mut full, mut count) = (bare.clone(), 0);
+    for section in MANUAL.split("\n## ") {
+        let parent = section.split_once("\nUnder `").and_then(|(_, rest)| rest.split_once('`'));
+        for row in section.lines().filter(|line| line.starts_with("| `")) {
+            let [_, key, default, _, _] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] else { continue };
+            if default.starts_with('`') {
+                let path = parent.map_or("", |(parent, _)| parent).split('.').chain(key.trim_matches('`').split('.'));
+                let setting = path.filter(|name| !name.is_empty()).fold(&mut full, |json, name| &mut json[name]);
+                *setting = default.trim_matches('`').into();
+                count += 1;
+            }
+        }
+    }
+    assert!(count > 30, "{count}");
+    assert_eq!(format!("{:#?}", parse(&full.to_string())), format!("{:#?}", parse(&bare.to_string())));
 }

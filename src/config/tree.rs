@@ -67,6 +67,10 @@ impl Key {
     }
 
     fn describe_unknown(&self, known: &[Key]) -> String {
+        // In `{password:abc}` the value is part of the key.
+        if let Some((name, _)) = self.name.split_once([':', '=']) {
+            return format!("the key that starts with `{name}` is ignored; write a colon and a space after its name");
+        }
         let siblings = known.iter().filter(|key| key.parent == self.parent).map(|key| key.name.as_str());
         let elsewhere = known.iter().find(|key| key.name == self.name).map(Key::path);
         let near = yaml::nearest(&self.name, siblings).map(str::to_owned);
@@ -96,6 +100,12 @@ impl<'a> Section<'a> {
     pub fn ignore_the_rest(&self) {
         let entries = self.0.node.and_then(Node::as_map).unwrap_or_default();
         self.ignore(&entries.iter().filter_map(|(name, _)| name.text()).collect::<Vec<_>>());
+    }
+
+    /// The name of each key asked for so far, anywhere in the file.
+    #[cfg(test)]
+    pub fn known_names(&self) -> Vec<String> {
+        self.0.reader.notes.borrow().known.iter().map(|key| key.name.clone()).collect()
     }
 
     pub fn itself(&self) -> &Field<'a> {
@@ -179,9 +189,13 @@ impl<'a> Field<'a> {
         })
     }
 
-    /// Text without the space around it, which must not be empty.
+    /// A name or a path, without the space around it.
     pub fn word(&self) -> Option<String> {
-        self.parse(|text| if text.is_empty() { Err("must not be empty") } else { Ok(text.to_owned()) })
+        self.parse(|text| match text.chars().find(|character| character.is_control()) {
+            Some(control) => Err(format!("remove the control character U+{:04X}", u32::from(control))),
+            None if text.is_empty() => Err("must not be empty".to_owned()),
+            None => Ok(text.to_owned()),
+        })
     }
 
     pub fn words(&self) -> Vec<String> {

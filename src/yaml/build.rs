@@ -7,46 +7,38 @@ use std::ops::Range;
 
 use saphyr_parser::{Event, Marker, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
-use super::{Error, Kind, MAX_BYTES, MAX_COPIED, MAX_DEPTH, NODE_COST, Node, Scalar, decode, surrogates};
+use super::{Error, Kind, MAX_BYTES, MAX_COPIED, MAX_DEPTH, NODE_COST, Node, Scalar, decode, repair};
 
 /// Parses one document. An empty one is a null node.
 pub fn load(text: &str) -> Result<Node, Error> {
     if text.len() > MAX_BYTES {
         return Err(decode::too_large());
     }
-    refuse_stray_characters(text)?;
+    // The parser takes a NUL for the end of the file.
+    if let Some(offset) = text.find(|c| c < ' ' && !matches!(c, '\n' | '\r' | '\t')) {
+        return Err(Error::at(text, offset, format!("remove the control character U+{:04X}", text.as_bytes()[offset])));
+    }
     let body = text.trim_start_matches('\u{feff}');
     let mark = text.len() - body.len();
     let (offsets, body): (_, String) =
-        surrogates::join_pairs(body).into_iter().map(|(offset, character)| (mark + offset, character)).unzip();
-    let mut builder =
-        Builder { text, offsets, parser: Parser::new_from_str(&body), anchors: HashMap::new(), copied: 0 };
-    let mut root = Node { kind: Kind::Scalar(String::new(), Scalar::Null), tag: None, span: 0..0 };
-    loop {
-        match builder.next()? {
-            (Event::StreamEnd, _) => return Ok(root),
-            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
-            (event, span) => match builder.node(event, span.clone(), 0)? {
-                node if node.is_null() => {}
-                node if root.is_null() => root = node,
-                _ => return Err(builder.error(&span, "a second document starts here; remove the `---` before it")),
-            },
-        }
-    }
+        repair::repair(body).into_iter().map(|(offset, character)| (mark + offset, character)).unzip();
+    let parser = Parser::new_from_str(&body);
+    let mut builder = Builder { text, offsets, parser, anchors: HashMap::new(), copied: 0, scalars: Vec::new() };
+    let root = builder.document();
+    refuse_no_break_spaces(text, &builder.scalars)?;
+    root
 }
 
-/// The parser takes a NUL for the end of the file, and a no-break space for part of a key.
-fn refuse_stray_characters(text: &str) -> Result<(), Error> {
+/// The parser takes one for part of a key. Further on in a scalar, it is just text.
+fn refuse_no_break_spaces(text: &str, scalars: &[Range<usize>]) -> Result<(), Error> {
+    let is_within_scalar =
+        |offset| scalars[..scalars.partition_point(|span| span.start < offset)].last().is_some_and(|s| offset < s.end);
     let mut indenting = true;
     for (offset, character) in text.char_indices() {
-        let code = u32::from(character);
         match character {
             '\n' | '\r' => indenting = true,
             ' ' | '\t' => {}
-            '\0'..='\x1f' => {
-                return Err(Error::at(text, offset, format!("remove the control character U+{code:04X}")));
-            }
-            '\u{a0}' if indenting => {
+            '\u{a0}' if indenting && !is_within_scalar(offset) => {
                 return Err(Error::at(text, offset, "this line is indented with a no-break space; use plain spaces"));
             }
             '\u{a0}' if follows_key(&text[..offset]) => {
@@ -72,9 +64,26 @@ struct Builder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Node>,
     copied: usize,
+    /// The spans of the scalars read so far.
+    scalars: Vec<Range<usize>>,
 }
 
 impl<'a> Builder<'a> {
+    fn document(&mut self) -> Result<Node, Error> {
+        let mut root = Node { kind: Kind::Scalar(String::new(), Scalar::Null), tag: None, span: 0..0 };
+        loop {
+            match self.next()? {
+                (Event::StreamEnd, _) => return Ok(root),
+                (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+                (event, span) => match self.node(event, span.clone(), 0)? {
+                    node if node.is_null() => {}
+                    node if root.is_null() => root = node,
+                    _ => return Err(self.error(&span, "a second document starts here; remove the `---` before it")),
+                },
+            }
+        }
+    }
+
     fn offset(&self, marker: &Marker) -> usize {
         self.offsets.get(marker.index()).copied().unwrap_or(self.text.len())
     }
@@ -125,6 +134,7 @@ impl<'a> Builder<'a> {
                 return Ok(self.anchors[&anchor].clone());
             }
             Event::Scalar(text, style, anchor, tag) => {
+                self.scalars.push(span.clone());
                 let scalar = resolve(&text, style, tag.as_deref());
                 (Kind::Scalar(text.into_owned(), scalar), anchor, tag)
             }

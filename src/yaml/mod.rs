@@ -5,7 +5,7 @@
 
 mod build;
 mod decode;
-mod surrogates;
+mod repair;
 #[cfg(test)]
 mod tests;
 

@@ -58,6 +58,27 @@ fn json_loads_with_tabs_and_escaped_surrogates() {
 }
 
 #[test]
+fn a_closing_bracket_may_line_up_with_its_key() {
+    let text = "a:\n  b: [\n    \"\\ud83c\\udfc1\",\n  ]\n  c: {\n    d: '1'\n  }\ne: |\n  [\n  ]\nf: [\n  \"\\ud83c\\udfc1\"\n]\n";
+    let root = load(text).unwrap();
+    let a = root.get("a").unwrap();
+    for list in [a.get("b").unwrap(), root.get("f").unwrap()] {
+        assert_eq!(list.as_list().unwrap()[0].as_str(), Some("🏁"));
+    }
+    assert_eq!(&text[a.get("c").unwrap().span.clone()], "{\n    d: '1'\n  }");
+    assert_eq!(root.get("e").unwrap().as_str(), Some("[\n]\n"));
+}
+
+#[test]
+fn a_no_break_space_may_indent_a_later_line_of_a_scalar() {
+    let root = load("a: |\n  x\n  \u{a0}y\nb: x\n  \u{a0}y\n").unwrap();
+    assert_eq!(["a", "b"].map(|key| root.get(key).unwrap().as_str().unwrap()), ["x\n\u{a0}y\n", "x \u{a0}y"]);
+    for text in ["a: |\n  x\n\u{a0}b: 1", "a:\n  b: 1\n  \u{a0}c: 2", "a:\n\u{a0}\u{a0}- b"] {
+        assert!(refusal(text).contains("no-break space"), "{text}");
+    }
+}
+
+#[test]
 fn mistakes_are_named() {
     assert!(refusal("a: 1\na: 2").starts_with("line 2, column 1: duplicate key `a`"));
     assert!(refusal("a: 1\n---\nb: 2").contains("second document"));

@@ -25,6 +25,9 @@ impl Query {
             return None;
         }
         let places = Places::new(text, report.source(), node.span.clone());
+        if text.contains("--") {
+            sql::line_comments(text).iter().for_each(|comment| check_comment(places.of(comment), report));
+        }
         match sql::parse(text) {
             Ok(select) => Some(Query { select, text: text.to_owned(), places }),
             Err(error) => {
@@ -47,6 +50,15 @@ impl Query {
         let is_it = |node: &&sql::Node| matches!(&node.kind, Kind::Column { table: Some(table), name } if table == "bucket" && name == wanted);
         let node = self.select.conditions.iter().flat_map(sql::Node::descendants).find(is_it);
         node.map_or_else(|| self.whole(), |node| self.place(&node.span))
+    }
+}
+
+/// Outside a `|` block YAML joins lines, so a comment can swallow the `WHERE` below it.
+fn check_comment(place: Place, report: &Report<'_>) {
+    let mut later = report.source()[place.clone()].lines().skip(1).map(str::trim);
+    if later.any(|line| !line.is_empty() && !line.starts_with("--")) {
+        let message = "YAML joins these lines, so the lines below this `--` are part of the comment";
+        report.warn(place, message, "put the query in a `|` block, or write the comment as /* ... */");
     }
 }
 

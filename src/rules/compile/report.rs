@@ -96,7 +96,11 @@ impl<'a> Report<'a> {
 
     pub fn finish(self) -> Diagnostics {
         let mut all = self.errors.into_inner();
-        all.extend(self.warnings.into_inner());
+        // Advice on how to reword something that is refused would only mislead.
+        let is_refused = |place: &Place| all.iter().any(|error| place.contains(&error.span.start));
+        let mut warnings = self.warnings.into_inner();
+        warnings.retain(|warning| !is_refused(&warning.span));
+        all.extend(warnings);
         all.sort_by_key(|diagnostic| diagnostic.span.start);
         Diagnostics(all)
     }

@@ -5,7 +5,7 @@
 use super::logical::{Condition, Logical, Origin, Var, constant, weight};
 use super::report::suggest;
 use super::scope::{Binding, Dialect, Lowering};
-use crate::rules::expr::{Expr, FUNCTIONS, Function, json};
+use crate::rules::expr::{Expr, FUNCTIONS, Function, Literal, json};
 use crate::rules::plan::{Field, Input};
 use crate::rules::sql::{Kind, Node, Span};
 use crate::value::Value;
@@ -75,6 +75,12 @@ impl Lowering<'_> {
             return self.refuse(span, format!("there is no function `{name}`"), advice_for(name));
         };
         let args = self.arguments(name, args, *counts.start(), *counts.end(), span);
+        if let (Function::Datetime | Function::Unixepoch, [Expr::Literal(Literal::Text(time)), ..]) =
+            (function, &args[..])
+            && time.eq_ignore_ascii_case("now")
+        {
+            self.warn(span, "`'now'` always gives NULL, since queries have no clock", advice_for("now"));
+        }
         Expr::Call(function.with_json_option(self.options.fixed_json_extract), args)
     }
 
@@ -169,6 +175,9 @@ impl Lowering<'_> {
             if value != Expr::NULL {
                 self.warn(&node.span, "this is not a JSON array", "write a list, as in ('a', 'b')");
             }
+        }
+        if value == Expr::Var(Var::Input(Input::UserId)) {
+            self.warn(&node.span, "this is read as a JSON array, which a user's id is not", "match it with `=`");
         }
         Members::Json(value)
     }

@@ -182,6 +182,15 @@ impl Parser<'_> {
             }
         };
         let cast = self.operator(start, Function::Cast(target), vec![value])?;
+        // As in SQLite, a precision and a scale have no effect.
+        if target == Type::Numeric && self.eat(&Token::LParen) {
+            self.number(start, "")?;
+            if self.eat(&Token::Comma) {
+                self.number(start, "")?;
+            }
+            self.expect(&Token::RParen)?;
+            return Ok(Node { span: self.since(start), ..cast });
+        }
         if !is_varchar || !self.eat(&Token::LParen) {
             return Ok(cast);
         }
@@ -194,7 +203,7 @@ impl Parser<'_> {
         let start = self.here().start;
         match self.peek(0) {
             Token::Number(..) => self.number(start, ""),
-            Token::SingleQuotedString(text) => {
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => {
                 let literal = Literal::Text(text.clone());
                 self.advance();
                 self.literal(start, literal)

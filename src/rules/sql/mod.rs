@@ -11,6 +11,7 @@ mod tokens;
 use std::ops::Range;
 
 pub use select::parse;
+pub use tokens::line_comments;
 
 use super::expr::{Function, Literal};
 

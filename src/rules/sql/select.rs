@@ -44,6 +44,7 @@ pub fn parse(text: &str) -> Parsed<Select> {
     let mut parser = Parser::new(text)?;
     let select = parser.select()?;
     let ended = parser.eat(&Token::SemiColon);
+    while parser.eat(&Token::SemiColon) {}
     match parser.peek(0) {
         Token::EOF => Ok(select),
         _ if ended => error(parser.here(), "there is a second statement after `;`", "list each query separately"),
@@ -98,18 +99,28 @@ impl Parser<'_> {
     }
 
     fn sources(&mut self, select: &mut Select) -> Parsed<()> {
-        select.from.push(self.source()?);
+        self.joined(select)?;
         loop {
             if self.eat_word("inner") {
                 self.expect_word("join")?;
             } else if !self.eat_word("join") && !self.eat(&Token::Comma) {
                 return Ok(());
             }
-            select.from.push(self.source()?);
+            self.joined(select)?;
             if self.eat_word("on") {
                 select.conditions.push(self.expression()?);
             }
         }
+    }
+
+    /// One source, or joins in parentheses, which change nothing since every join is an inner one.
+    fn joined(&mut self, select: &mut Select) -> Parsed<()> {
+        if self.word(1) != "select" && self.eat(&Token::LParen) {
+            self.nested(|parser| parser.sources(select))?;
+            return self.expect(&Token::RParen);
+        }
+        select.from.push(self.source()?);
+        Ok(())
     }
 
     fn source(&mut self) -> Parsed<From> {

@@ -3,7 +3,7 @@
 //! Invariant: the last token is the end of the text, and the cursor never moves past it.
 
 use sqlparser::dialect::Dialect;
-use sqlparser::tokenizer::{Location, Token, Tokenizer};
+use sqlparser::tokenizer::{Location, Token, Tokenizer, Whitespace};
 
 use super::{MAX_DEPTH, Span, SyntaxError};
 
@@ -35,11 +35,16 @@ impl Dialect for SyncSql {
     fn supports_nested_comments(&self) -> bool {
         true
     }
+
+    fn supports_string_escape_constant(&self) -> bool {
+        true
+    }
 }
 
 pub struct Parser<'a> {
     text: &'a str,
     tokens: Vec<(Token, Span)>,
+    line_comments: Vec<Span>,
     at: usize,
     depth: usize,
 }
@@ -54,6 +59,11 @@ pub fn too_deep<T>(span: Span) -> Parsed<T> {
         format!("the query nests more deeply than the limit of {MAX_DEPTH} levels"),
         "split it into simpler queries",
     )
+}
+
+/// Each `--` comment, or none if the text has no tokens.
+pub fn line_comments(text: &str) -> Vec<Span> {
+    Parser::new(text).map(|parser| parser.line_comments).unwrap_or_default()
 }
 
 impl<'a> Parser<'a> {
@@ -72,11 +82,16 @@ impl<'a> Parser<'a> {
             }
             text.len() - characters.as_str().len()
         };
-        let mut tokens = Vec::new();
+        let (mut tokens, mut line_comments) = (Vec::new(), Vec::new());
         match Tokenizer::new(&SyncSql, text).tokenize_with_location() {
             Ok(all) => {
-                for token in all.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
-                    tokens.push((token.token, offset(token.span.start)..offset(token.span.end)));
+                for token in all {
+                    let span = offset(token.span.start)..offset(token.span.end);
+                    match token.token {
+                        Token::Whitespace(Whitespace::SingleLineComment { .. }) => line_comments.push(span),
+                        Token::Whitespace(_) => {}
+                        other => tokens.push((other, span)),
+                    }
                 }
             }
             Err(fault) => {
@@ -86,7 +101,7 @@ impl<'a> Parser<'a> {
         }
         let end = tokens.last().map_or(0, |(_, span)| span.end);
         tokens.push((Token::EOF, end..end));
-        Ok(Parser { text, tokens, at: 0, depth: 0 })
+        Ok(Parser { text, tokens, line_comments, at: 0, depth: 0 })
     }
 
     pub fn peek(&self, ahead: usize) -> &Token {

@@ -155,6 +155,14 @@ fn a_table_that_a_branch_never_mentions_may_be_empty() {
 }
 
 #[test]
+fn joins_may_stand_in_parentheses() {
+    let fingerprint = |from: &str| compiled(&stream(&[&format!("SELECT a.* FROM {from}")])).fingerprint();
+    let plain = fingerprint("a JOIN b ON a.x = b.x JOIN (SELECT y FROM c) c ON c.y = b.y");
+    assert_eq!(fingerprint("((a JOIN b ON a.x = b.x) JOIN (SELECT y FROM c) c ON c.y = b.y);;"), plain);
+    assert!(refusal(&stream(&[&format!("SELECT * FROM {}a", "(".repeat(5000))])).contains("limit of 100 levels"));
+}
+
+#[test]
 fn a_partition_goes_out_under_the_name_that_matched() {
     let tables_for = |from: &str| {
         let rules = compiled(&stream(&[&format!("SELECT id FROM {from}")]));

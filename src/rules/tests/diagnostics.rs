@@ -183,3 +183,39 @@ fn events_load_with_a_warning_and_read_no_table() {
     assert_eq!(rules.warnings()[0].message, "`event_definitions` have no effect");
     assert_eq!(rules.tables(), []);
 }
+
+#[test]
+fn a_comment_that_yaml_folds_over_the_next_line_draws_a_warning() {
+    let config = |scalar: &str| {
+        format!("config: {{edition: 3}}\nstreams:\n  s:\n    query: {}", scalar.replace('\n', "\n      "))
+    };
+    for style in ["", ">\n", ">-\n"] {
+        let folded = config(&format!("{style}SELECT * FROM t -- mine\nWHERE owner = auth.user_id()"));
+        assert_eq!(underlined(&folded), ["-- mine\n      WHERE owner = auth.user_id()"]);
+    }
+    for safe in [
+        "|\nSELECT * FROM t -- mine\nWHERE owner = auth.user_id()",
+        ">\nSELECT * FROM t -- mine\n\nWHERE owner = auth.user_id()",
+        "SELECT * FROM t -- one\n-- two",
+        "SELECT * FROM t WHERE a = '--'\nAND b",
+    ] {
+        assert_eq!(compiled(&config(safe)).warnings(), [], "{safe}");
+    }
+}
+
+#[test]
+fn a_condition_that_can_never_hold_draws_a_warning() {
+    for (condition, cause) in
+        [("at > datetime('now', '-1 day')", "datetime('now', '-1 day')"), ("a IN (auth.user_id())", "(auth.user_id())")]
+    {
+        assert_eq!(underlined(&stream(&[&format!("SELECT * FROM t WHERE {condition}")])), [cause]);
+    }
+}
+
+#[test]
+fn what_is_refused_gets_no_rewrite() {
+    for condition in ["a != auth.user_id()", "a NOT IN (SELECT a FROM u)"] {
+        let findings = findings(&stream(&[&format!("SELECT * FROM t WHERE {condition}")]));
+        assert_eq!(findings.iter().map(|finding| finding.severity).collect::<Vec<_>>(), [Severity::Error]);
+    }
+}

@@ -78,6 +78,8 @@ fn postgres_spellings_have_their_postgres_meaning() {
         '42'::int + '1'::bigint => 43
         CAST(12345 AS varchar(3)) || 6::character varying => "1236"
         '1.5'::double precision => 1.5
+        CAST('1.25' AS numeric(10, 1)) + '1'::numeric(3) => 2.25
+        E'a\tb\'' || e'' => "a\tb'"
         'TRUE'::boolean || 'f'::bool || 7::boolean => "101"
         'perhaps'::boolean => error
         NULL::boolean => null
