@@ -5,11 +5,13 @@ FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-# Static, so that the runtime base needs no libc. Naming the target keeps that flag off the macros.
-# A build image without CA roots leaves them to the runtime base.
+# Or `debug`, which builds much sooner.
+ARG PROFILE=release
+# Static, so that the runtime base needs no libc. A build base without CA roots leaves them to the runtime base.
 RUN --mount=type=cache,target=/src/target \
-    RUSTFLAGS="-C target-feature=+crt-static -C strip=symbols" \
-      cargo install --locked --path . --target "$(rustc --print host-tuple)" --root /out/usr/local --no-track \
+    cargo rustc --locked --bin slotcar --profile "$(test "$PROFILE" = debug && echo dev || echo "$PROFILE")" \
+      -- -C target-feature=+crt-static -C strip=symbols \
+    && install -D "${CARGO_TARGET_DIR:-target}/$PROFILE/slotcar" /out/usr/local/bin/slotcar \
     && mkdir -p /out/etc/ssl/certs /writable/data /writable/tmp \
     && if [ -e /etc/ssl/certs/ca-certificates.crt ]; then cp /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs; fi
 

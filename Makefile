@@ -36,9 +36,9 @@ test-deploy:
 	scripts/with rust $(POSTGRES) $(HELM) $(CLUSTER) conda:docker-compose prometheus promtool chromium -- \
 	  cargo test --locked --test deploy -- --skip image:: $(ONLY)
 
-# Needs root, and makes a release build.
+# Needs root. PROFILE=release builds the image that would be shipped.
 test-image:
-	scripts/with rust buildah -- scripts/build-test-image
+	scripts/with rust buildah -- scripts/build-test-image $(PROFILE)
 	scripts/with rust $(POSTGRES) buildah -- cargo test --locked --test deploy -- image::
 
 deploy-files:

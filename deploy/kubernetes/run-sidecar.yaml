@@ -16,6 +16,8 @@ data:
           sslmode: verify-full
     sync_config:
       path: sync.yaml
+      # A sidecar that exits keeps the application from starting.
+      exit_on_error: false
     client_auth:
       jwks_uri: https://auth.example.com/.well-known/jwks.json
       audience: [app]

@@ -19,7 +19,7 @@ rules:
   # How long a superseded version keeps replicating.
   rollbackWindow: 1h
   # Every version that should exist: `name: <sync config>`, or `name: {rules: <sync config>, storage: 50Gi}`.
-  # A version never changes. To change the rules, add another.
+  # A version never changes. To change the rules, add another. `name: null` removes one.
   versions: {}
 
 database:

@@ -5,7 +5,7 @@
 
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::report::{Report, Version, label};
+use super::report::{Report, Role, Version, label};
 use crate::telemetry::metrics;
 use crate::telemetry::status::{ErrorKind, Level, VersionState};
 
@@ -23,7 +23,7 @@ pub fn text(report: &Report) -> prometheus::Result<String> {
     let role = label(report.role);
     let build = [("version", report.slotcar_version.as_str()), ("role", &role)];
     series.add_with("build_info", "The release and the command of this process.", &build, 1.0);
-    if report.server.is_some() && !report.versions.is_empty() {
+    if report.role == Role::Run {
         series.add("config_refused", "Whether the latest sync config was refused.", flag(!report.problems.is_empty()));
     }
     for version in &report.versions {

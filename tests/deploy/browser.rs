@@ -16,7 +16,7 @@ use crate::support::*;
 use crate::tools::text;
 
 const FLAGS: &str = "--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-sync \
-                     --disable-background-networking --disable-component-update --disable-dev-shm-usage";
+                     --disable-background-networking --disable-component-update --disable-dev-shm-usage --hide-scrollbars";
 
 pub struct Browser {
     /// It ends by itself when the pipe closes.
@@ -80,7 +80,7 @@ impl Browser {
     }
 
     pub fn resize(&mut self, width: u32, height: u64) {
-        let size = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        let size = json!({"width": width, "height": height, "deviceScaleFactor": 2, "mobile": false});
         self.call("Emulation.setDeviceMetricsOverride", size);
     }
 

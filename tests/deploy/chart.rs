@@ -54,6 +54,13 @@ fn mistaken_values_are_refused_by_name() {
 }
 
 #[test]
+fn a_null_removes_a_version() {
+    let rendered = template(&["rules.versions.v1=null"]).success();
+    assert!(rendered.contains("slotcar-agent-v2") && !rendered.contains("-v1") && !rendered.contains("- v1"));
+    assert!(template(&["rules.versions.v2=null"]).failure().contains("one of rules.versions (v1)"));
+}
+
+#[test]
 fn servers_get_no_database_credentials_and_no_rules() {
     let server = objects(&[], "Deployment").remove(0).to_string();
     assert!(

@@ -62,7 +62,7 @@ impl Cluster {
             "kube-apiserver",
             format!(
                 "--etcd-servers={etcd_url} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
-                 --endpoint-reconciler-type=none --cert-dir=certs --token-auth-file=tokens.csv
+                 --endpoint-reconciler-type=none --watch-cache=false --cert-dir=certs --token-auth-file=tokens.csv
                  --authorization-mode=RBAC --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer={url}
                  --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"
             ),

@@ -24,7 +24,8 @@ fn the_entrypoint_syncs_a_user_with_no_root_and_no_shell() {
     assert_eq!(config["User"], "65532:65532");
     let words = |list: &Value| Vec::from_iter(items(list).iter().map(|word| text(word).to_owned()));
 
-    let container = Finished::run(&mut buildah(&["from", "--pull-never", IMAGE])).success().trim().to_owned();
+    let mut create = buildah(&["from", "--signature-policy=target/image/policy.json", "--pull-never", IMAGE]);
+    let container = Finished::run(&mut create).success().trim().to_owned();
     let (trial, folder) = (Trial::prepare(), tempfile::tempdir().unwrap());
     // `buildah run` applies the image's user and variables, but not its entrypoint.
     let inside = |program: &[String], args: &[&str]| {

@@ -119,6 +119,23 @@ fn helm_carries_a_client_through_a_deploy_a_rollback_and_an_uninstall() {
     assert_eq!(pg.sql().slots(), ["foreign_slot"]);
 }
 
+/// A shipped manifest, with the test's keys and port.
+fn sidecar(role: &str, port: &Port) -> String {
+    let manifest = read(&format!("deploy/kubernetes/{role}-sidecar.yaml"))
+        .replace("verify-full", "disable")
+        .replace("replicas: 3", "replicas: 1")
+        .replace("8800", &port.number().to_string())
+        .replace("audience: [app]", &format!("audience: [{AUDIENCE}]"))
+        .replace("jwks_uri: https://auth.example.com/.well-known/jwks.json", &format!("jwks: {{keys: [{}]}}", jwk()));
+    assert!(!manifest.contains("jwks_uri"), "{manifest}");
+    manifest
+}
+
+fn apply_sidecar(cluster: &Cluster, namespace: &str, manifest: &str) {
+    let file = cluster.file("manifest.yaml", manifest);
+    cluster.run("kubectl", namespace, &["apply", "--warnings-as-errors", "-f", &file]).success();
+}
+
 #[test]
 fn sidecars_start_at_once_and_serve_when_the_snapshot_is_done() {
     let (cluster, pg) = (Cluster::start(), Postgres::start());
@@ -130,21 +147,15 @@ fn sidecars_start_at_once_and_serve_when_the_snapshot_is_done() {
     );
     // No snapshot can finish while this is held.
     sql.run("BEGIN; LOCK todos");
-    let apply = |namespace: &str, role: &str| {
-        let keys = format!("jwks: {}", json!({"keys": [jwk()]}));
-        let manifest = read(&format!("deploy/kubernetes/{role}-sidecar.yaml"))
-            .replace("verify-full", "disable")
-            .replace("jwks_uri: https://auth.example.com/.well-known/jwks.json", &keys)
-            .replace("audience: [app]", &format!("audience: [{AUDIENCE}]"))
-            .replace("replicas: 3", "replicas: 1");
-        let file = cluster.file("manifest.yaml", &manifest);
-        cluster.run("kubectl", namespace, &["apply", "--warnings-as-errors", "-f", &file]).success();
-    };
-    let kubelets = [("whole", &["run"][..]), ("split", &["agent", "serve"])].map(|(namespace, roles)| {
+    let ports = [Port::reserve(), Port::reserve()];
+    let kubelets = [("whole", &["run"][..], &ports[0]), ("split", &["agent", "serve"], &ports[1])];
+    let kubelets = kubelets.map(|(namespace, roles, port)| {
         cluster.namespace(namespace);
         cluster.secret(namespace, "app-slotcar", json!({"PS_DATABASE_URI": pg.uri(), "PS_ADMIN_TOKEN": ADMIN_TOKEN}));
         cluster.secret(namespace, "web-slotcar", json!({"PS_ADMIN_TOKEN": ADMIN_TOKEN}));
-        roles.iter().for_each(|role| apply(namespace, role));
+        for role in roles {
+            apply_sidecar(&cluster, namespace, &sidecar(role, port));
+        }
         let kubelet = Kubelet::start(&cluster.api, namespace);
         eventually_eq("the Pods to be ready", roles.len(), || {
             let pods = cluster.api.list(namespace, "pods");
@@ -157,7 +168,17 @@ fn sidecars_start_at_once_and_serve_when_the_snapshot_is_done() {
         assert_eq!(Http::get(&format!("{url}/probes/readiness")).send().status, 400);
     }
     sql.run("COMMIT");
-    for url in &urls {
-        SyncClient::connect(url, "u1").wait_for_ids("todos", &["mine"]);
+    let clients = urls.map(|url| SyncClient::connect(&url, "u1"));
+    for client in &clients {
+        client.wait_for_ids("todos", &["mine"]);
+    }
+
+    // `run` takes up new rules as they come, and an agent when its Pod is replaced.
+    for (namespace, role, port) in [("whole", "run", &ports[0]), ("split", "agent", &ports[1])] {
+        apply_sidecar(&cluster, namespace, &sidecar(role, port).replace("auth.user_id()", "'u2'"));
+    }
+    cluster.run("kubectl", "split", &["delete", "pod", "app-0"]).success();
+    for client in &clients {
+        client.wait_for_ids("todos", &["theirs"]);
     }
 }

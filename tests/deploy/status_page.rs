@@ -25,7 +25,7 @@ fn it_shows_a_deploy_to_an_admin_and_names_stay_text() {
            CREATE TABLE comments (id int PRIMARY KEY); CREATE TABLE tags (id int PRIMARY KEY);
            CREATE TABLE "{MARKUP}" (id int PRIMARY KEY);
            INSERT INTO lists SELECT generate_series(1, 50); INSERT INTO todos SELECT generate_series(1, 500);
-           INSERT INTO comments SELECT generate_series(1, 150000); ANALYZE;
+           INSERT INTO comments SELECT generate_series(1, 24000); ANALYZE;
            CREATE PUBLICATION powersync FOR TABLE lists, todos, comments"#
     ));
     // Small chunks, so that the copy can be caught half way.
@@ -40,12 +40,16 @@ fn it_shows_a_deploy_to_an_admin_and_names_stay_text() {
     page.wait_for_text("That token was refused");
     assert!(!page.text().contains("todos"));
     page.enter(ADMIN_TOKEN);
-    page.wait_for_text("Clients on this server\n1");
+    page.wait_for_text("Clients\n1\non this server");
     page.wait_for_text("public.todos");
 
-    service.write_rules(&rules(&["lists", "todos", "comments", "tags"]));
-    eventually("the copy to be under way", || service.metric("slotcar_snapshot_rows_total", &[r#""v2""#]) > 40000.0);
     sql.run("BEGIN; LOCK comments");
+    service.write_rules(&rules(&["lists", "todos", "comments", "tags"]));
+    eventually("the copy to be under way", || {
+        // Lets through the one chunk that waits.
+        sql.run("COMMIT; BEGIN; LOCK comments");
+        service.metric("slotcar_snapshot_rows_total", &[r#""v2""#]) > 10000.0
+    });
     page.wait_for_text("snapshotting");
     page.wait_for_text("ADD TABLE");
     let states = "[...document.querySelectorAll('.version header')].map((head) => head.innerText.split('\\n')).join()";

@@ -20,10 +20,10 @@ pub fn read(path: &str) -> String {
     fs::read_to_string(repository(path)).unwrap()
 }
 
-/// A program that runs in the repository's root, and knows of no cluster.
+/// A program that runs in the repository's root, and knows of no cluster and no container engine.
 pub fn tool(program: &str) -> Command {
     let mut command = Command::new(program);
-    command.current_dir(repository("")).env("KUBECONFIG", "/dev/null");
+    command.current_dir(repository("")).env("KUBECONFIG", "/dev/null").env("DOCKER_HOST", "unix:///dev/null");
     command
 }
 

@@ -179,6 +179,15 @@ fn a_pipeline_checks_writes_and_waits() {
 }
 
 #[test]
+fn a_refusal_shows_in_metrics_with_no_version_to_carry_on_with() {
+    let pg = todos(&[]);
+    let service =
+        Service::run(&pg, &rules("SELEKT")).config(json!({"sync_config": {"exit_on_error": false}})).started();
+    assert_eq!(service.metric("slotcar_config_refused", &[]), 1.0);
+    assert_eq!(probes(&service), [200, 200, 400]);
+}
+
+#[test]
 fn a_server_shows_its_agents_and_says_which_is_out_of_reach() {
     let pg = todos(&[]);
     let roster = Roster::new("v1", &["v1", "v2"]);

@@ -1,7 +1,7 @@
 {{- $role := .Values.role }}
 {{- $serves := eq $role "serve" }}
 {{- $name := $serves | ternary "web" "app" }}
-{{- $args := dict "agent" (list "--name" "v1") "serve" (list "--agent" "http://app:8800") }}
+{{- $args := dict "serve" (list "--agent" "http://app:8800") }}
 {{- $sidecar := dict "role" $role "args" (get $args $role) "image" .Values.images.slotcar
   "configMap" (print $name "-slotcar") "secret" (print $name "-slotcar") -}}
 # Needs this Secret:
@@ -26,6 +26,10 @@ data:
           {{- end }}
     sync_config:
       path: sync.yaml
+      {{- if eq $role "run" }}
+      # A sidecar that exits keeps the application from starting.
+      exit_on_error: false
+      {{- end }}
     {{- end }}
     {{- if ne $role "agent" }}
     client_auth:

@@ -43,13 +43,19 @@ labels:
 http://{{ include "slotcar.fullname" . }}-agents.{{ .Release.Namespace }}.svc:{{ .Values.ports.http }}
 {{- end }}
 
-{{/* Takes an entry of rules.versions. */}}
-{{- define "slotcar.rulesOf" -}}
-{{- if kindIs "string" . }}{{ . }}{{ else }}{{ .rules }}{{ end }}
+{{/* rules.versions as JSON, each in its long form. A null removes a version, and Helm may pass it on. */}}
+{{- define "slotcar.versions" -}}
+{{- $versions := dict }}
+{{- range $name, $version := .Values.rules.versions }}
+{{- if $version }}
+{{- $_ := set $versions $name (kindIs "string" $version | ternary (dict "rules" $version) $version) }}
+{{- end }}
+{{- end }}
+{{- toJson $versions }}
 {{- end }}
 
 {{- define "slotcar.roster" -}}
-{{- $names := keys .Values.rules.versions | sortAlpha }}
+{{- $names := include "slotcar.versions" . | fromJson | keys | sortAlpha }}
 {{- if not $names }}
 {{- fail "rules.versions is empty; add your sync config with --set rules.target=v1 --set-file rules.versions.v1=sync.yaml" }}
 {{- end }}
@@ -108,7 +114,7 @@ volumes:
   {{- with $role.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
-{{/* A container up to its mounts, which the caller may continue. Takes (list $ ROLE_VALUES SECRETS). */}}
+{{/* A container up to its mounts, which the caller may continue. Takes (list $ ROLE_VALUES HAS_DATA SECRETS). */}}
 {{- define "slotcar.container" -}}
 {{- $root := first . }}
 {{- $values := $root.Values }}
@@ -125,7 +131,7 @@ resources: {{- toYaml $role.resources | nindent 2 }}
 envFrom: {{- toYaml . | nindent 2 }}
 {{- end }}
 env:
-  {{- include "slotcar.environment" (dict "host" $values.listenAddress "port" $values.ports.http) | nindent 2 }}
+  {{- include "slotcar.environment" (dict "host" $values.listenAddress "port" $values.ports.http "hasData" (index . 2)) | nindent 2 }}
   - {name: PS_LOG_FORMAT, value: {{ $values.logging.format }}}
   {{- range last . }}
   - name: {{ . }}
@@ -140,7 +146,9 @@ volumeMounts:
 {{/* The storage is a subfolder, since a volume's root may hold lost+found. */}}
 {{- define "slotcar.environment" -}}
 - {name: POWERSYNC_CONFIG_PATH, value: /etc/slotcar/config/service.yaml}
+{{- if .hasData }}
 - {name: SLOTCAR_STORAGE_PATH, value: /data/slotcar}
+{{- end }}
 - {name: SLOTCAR_HOST, value: {{ quote .host }}}
 - {name: SLOTCAR_PORT, value: {{ int .port | quote }}}
 {{- end }}

@@ -27,7 +27,7 @@ and there is no readiness probe, since a sidecar's counts towards the whole Pod'
   restartPolicy: Always
   args: {{ prepend (.args | default list) .role | toJson }}
   env:
-    {{- include "slotcar.environment" (dict "host" (.host | default "0.0.0.0") "port" $port) | nindent 4 }}
+    {{- include "slotcar.environment" (dict "host" (.host | default "0.0.0.0") "port" $port "hasData" true) | nindent 4 }}
   {{- with .secret }}
   envFrom:
     - secretRef: {name: {{ quote . }}}

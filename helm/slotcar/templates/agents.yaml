@@ -25,7 +25,7 @@ spec:
   selector: {{- include "slotcar.selector" (list . "agent") | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.ports.http }}, targetPort: http}
-{{- range $name, $version := .Values.rules.versions }}
+{{- range $name, $version := include "slotcar.versions" . | fromJson }}
 {{- $selector := printf "%s\nslotcar/rules-version: %q" (include "slotcar.selector" (list $ "agent")) $name }}
 ---
 apiVersion: v1
@@ -34,7 +34,7 @@ metadata:
   {{- include "slotcar.metadata" (list $ (print "-rules-" $name) "agent") | nindent 2 }}
 immutable: true
 data:
-  sync.yaml: {{ include "slotcar.rulesOf" $version | toJson }}
+  sync.yaml: {{ toJson $version.rules }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -62,7 +62,7 @@ spec:
         - name: agent
           args: [agent, --name, {{ quote $name }}, --roster, /etc/slotcar/roster/roster.yaml]
           {{- include "slotcar.listening" $ | nindent 10 }}
-          {{- include "slotcar.container" (list $ $.Values.agent (list "PS_ADMIN_TOKEN" "PS_DATABASE_URI")) | nindent 10 }}
+          {{- include "slotcar.container" (list $ $.Values.agent true (list "PS_ADMIN_TOKEN" "PS_DATABASE_URI")) | nindent 10 }}
             - {name: config, mountPath: /etc/slotcar/config, readOnly: true}
             - {name: roster, mountPath: /etc/slotcar/roster, readOnly: true}
             - {name: rules, mountPath: /etc/slotcar/rules, readOnly: true}
@@ -80,7 +80,7 @@ spec:
         {{- end }}
         resources:
           requests:
-            storage: {{ and (kindIs "map" $version) $version.storage | default .size }}
+            storage: {{ $version.storage | default .size }}
     {{- end }}
 {{- end }}
 {{- end }}

@@ -5,8 +5,8 @@
 
 {{- $files := dict "service.yaml" $config "roster.yaml" (include "slotcar.roster" .) }}
 {{- $check := list "deploy" "check" "--url" (include "slotcar.agentsUrl" .) "--roster" "/etc/slotcar/config/roster.yaml" }}
-{{- range $name, $version := .Values.rules.versions }}
-{{- $_ := set $files (printf "rules-%s.yaml" $name) (include "slotcar.rulesOf" $version) }}
+{{- range $name, $version := include "slotcar.versions" . | fromJson }}
+{{- $_ := set $files (printf "rules-%s.yaml" $name) $version.rules }}
 {{- $check = concat $check (list "--rules" (printf "%s=/etc/slotcar/config/rules-%s.yaml" $name $name)) }}
 {{- end }}
 {{- $hooks := dict
@@ -51,7 +51,7 @@ spec:
       containers:
         - name: {{ $name }}
           args: {{ toJson $hook.args }}
-          {{- include "slotcar.container" (list $ $role (list "PS_ADMIN_TOKEN" "PS_DATABASE_URI")) | nindent 10 }}
+          {{- include "slotcar.container" (list $ $role false (list "PS_ADMIN_TOKEN" "PS_DATABASE_URI")) | nindent 10 }}
             - {name: config, mountPath: /etc/slotcar/config, readOnly: true}
 {{- end }}
 {{- end }}
@@ -78,6 +78,6 @@ spec:
         - --url
         - http://{{ $fullname }}.{{ .Release.Namespace }}.svc:{{ .Values.server.service.port }}
       {{- $_ := merge $tester (pick .Values.server "extraEnv" "extraEnvFrom") }}
-      {{- include "slotcar.container" (list . $tester (list "PS_ADMIN_TOKEN")) | nindent 6 }}
+      {{- include "slotcar.container" (list . $tester false (list "PS_ADMIN_TOKEN")) | nindent 6 }}
         - {name: config, mountPath: /etc/slotcar/config, readOnly: true}
 {{- end }}

@@ -41,7 +41,7 @@ spec:
         - name: server
           args: [serve, --agent, {{ include "slotcar.agentsUrl" . | quote }}]
           {{- include "slotcar.listening" . | nindent 10 }}
-          {{- include "slotcar.container" (list . $server (list "PS_ADMIN_TOKEN")) | nindent 10 }}
+          {{- include "slotcar.container" (list . $server true (list "PS_ADMIN_TOKEN")) | nindent 10 }}
             - {name: config, mountPath: /etc/slotcar/config, readOnly: true}
             - {name: data, mountPath: /data}
 ---

@@ -8,7 +8,7 @@
  * @typedef {{wal_status: string, retained_bytes: number, safe_wal_bytes: number | null}} Slot
  * @typedef {{name: string, state: string, target: boolean, stalled: boolean, source_connected: boolean,
  *   lag_seconds: number, slot_name: string, slot: Slot | null, retires_at_ms: number | null, storage_bytes: number,
- *   storage_available_bytes: number, tables: Table[], problems: Problem[]}} Version
+ *   storage_available_bytes: number, copy_progress: number, tables: Table[], problems: Problem[]}} Version
  * @typedef {{slotcar_version: string, role: string, now_ms: number, versions: Version[], problems: Problem[],
  *   server: {serving: {name: string} | null, connections: number} | null}} Report
  */
@@ -50,6 +50,9 @@ function seconds(count) {
   return count < 5400 ? `${Math.round(count / 60)} min` : `${(count / 3600).toFixed(1)} h`;
 }
 
+/** @param {number} ratio */
+const percent = (ratio) => `${Math.floor(ratio * 100)}%`;
+
 /** @param {Slot[]} slots */
 function budget(slots) {
   const limits = slots.flatMap((slot) => slot.safe_wal_bytes ?? []);
@@ -58,22 +61,34 @@ function budget(slots) {
   return slots.length > 0 ? "unlimited" : "unknown";
 }
 
+/** @param {string} name @param {string} figure @param {string} note @param {string} tone */
+const tile = (name, figure, note, tone = "") =>
+  html("div", `card ${tone}`, html("dt", "", name), html("dd", "figure", figure), html("dd", "quiet", note));
+
 /** @param {Report} report */
 function summary({ server, versions }) {
-  const active = versions.find((version) => version.state === "active");
+  // During a switch, two versions may say that they are active.
+  const actives = versions.filter((version) => version.state === "active");
+  const active = actives.find((version) => version.name === server?.serving?.name) ?? actives[0];
   const serving = server ? server.serving?.name : active?.name;
-  const tiles = [
-    [server ? "Serving" : "Active here", serving ?? "nothing", serving ? "good" : "warning"],
-    ["Lag", active?.stalled ? "stalled" : active ? seconds(active.lag_seconds) : "–", active?.stalled ? "error" : ""],
-    ["WAL budget", budget(versions.flatMap((version) => version.slot ?? [])), ""],
-    ...(server ? [["Clients on this server", server.connections.toLocaleString(), ""]] : []),
+  const next = versions.find((version) => version.target && version.name !== serving);
+  const deploy = next ? `deploying ${next.name}, ${percent(next.copy_progress)} copied` : "no deploy under way";
+  const slots = versions.flatMap((version) => version.slot ?? []);
+  const kept = Math.max(0, ...slots.map((slot) => slot.retained_bytes));
+  const endangered = slots.some((slot) => ["unreserved", "lost"].includes(slot.wal_status));
+  return [
+    tile(server ? "Serving" : "Active here", serving ?? "nothing", deploy, serving ? "good" : "warning"),
+    active?.stalled
+      ? tile("Lag", "stalled", "clients get the last checkpoint", "error")
+      : tile("Lag", active ? seconds(active.lag_seconds) : "–", "behind Postgres"),
+    tile("WAL budget", budget(slots), `${bytes(kept)} kept now`, endangered ? "error" : ""),
+    ...(server ? [tile("Clients", server.connections.toLocaleString(), "on this server")] : []),
   ];
-  return tiles.map(([name, value, tone]) => html("div", `card ${tone}`, html("dt", "", name), html("dd", "", value)));
 }
 
 /** @param {Problem} problem @param {string} place */
 function problemCard({ level, message, fix }, place) {
-  const text = html("p", "", html("strong", "", `${level}${place}: `), message);
+  const text = html("p", "", html("span", "badge", level + place), message);
   return html("div", `card problem ${level}`, text, ...(fix ? [html("pre", "", fix)] : []));
 }
 
@@ -81,7 +96,7 @@ function problemCard({ level, message, fix }, place) {
 function tableRow({ schema, name, copying, progress, rows_copied }) {
   const label = `${schema}.${name}`;
   const bar = filled(html("progress", ""), { value: copying ? progress : 1, "aria-label": label }, []);
-  const done = copying ? `${Math.floor(progress * 100)}%, ${rows_copied.toLocaleString()} rows` : "copied";
+  const done = copying ? `${percent(progress)}, ${rows_copied.toLocaleString()} rows` : "copied";
   return [html("span", "", label), bar, html("span", "quiet", done)];
 }
 
@@ -89,11 +104,11 @@ function tableRow({ schema, name, copying, progress, rows_copied }) {
 function versionCard(version, now) {
   const { slot, retires_at_ms: retires } = version;
   const badges = [html("span", "badge", version.state)];
-  if (version.target) badges.push(html("span", "badge retired", "target"));
+  if (version.target) badges.push(html("span", "badge neutral", "target"));
   if (version.stalled) badges.push(html("span", "badge error", "stalled"));
   const facts = {
     Lag: version.state !== "retired" && seconds(version.lag_seconds) + (version.source_connected ? "" : ", not connected"),
-    Slot: slot && version.slot_name,
+    Slot: slot && html("code", "", version.slot_name),
     WAL: slot && `${bytes(slot.retained_bytes)} kept (${slot.wal_status}), budget ${budget([slot])}`,
     Storage: `${bytes(version.storage_bytes)}, ${bytes(version.storage_available_bytes)} free`,
     Rollback: version.state === "standby" && retires && `for ${seconds(Math.max(0, retires - now) / 1000)} more`,
@@ -110,12 +125,13 @@ function versionCard(version, now) {
 
 /** @param {Report} report */
 function lagPlot({ versions, now_ms: now }) {
-  const [width, height, left, edge] = [Math.max(300, byId("summary").clientWidth - 34), 130, 54, 18];
+  const [width, height, left, edge] = [Math.max(300, byId("summary").clientWidth - 38), 120, 48, 18];
   const shown = versions.filter((version) => version.state !== "retired");
   const series = shown.map(({ name }) =>
     samples.flatMap((at) => at.versions.filter((old) => old.name === name).map((old) => [at.now_ms, old.lag_seconds])),
   );
-  const top = 2 ** Math.ceil(Math.log2(Math.max(1, ...series.flat().map(([, lag]) => lag))));
+  // An idle source reads up to one heartbeat, which should not fill the plot.
+  const top = 2 ** Math.ceil(Math.log2(Math.max(4, ...series.flat().map(([, lag]) => lag))));
   const span = Math.max(10_000, now - samples[0].now_ms);
   const x = (/** @type {number} */ at) => width - ((now - at) / span) * (width - left);
   const y = (/** @type {number} */ lag) => height - edge - (lag / top) * (height - edge - 6);
@@ -135,13 +151,17 @@ function lagPlot({ versions, now_ms: now }) {
   return [html("header", "", html("h2", "", "Replication lag"), ...legend), svg("svg", frame, ...grid, ...axis, ...lines)];
 }
 
-/** Leaves unchanged parts alone, so that a fix can be selected and copied.
- * @param {string} id @param {Element[]} children */
-function replace(id, children) {
-  const now = byId(id).children;
-  if (now.length !== children.length || children.some((child, index) => !child.isEqualNode(now[index]))) {
-    byId(id).replaceChildren(...children);
+/** Changes only the parts that differ, so that a selected fix or a scrolled list of tables stays as it is.
+ * @param {Element} parent @param {Node[]} children */
+function update(parent, children) {
+  const before = [...parent.childNodes];
+  for (const [index, child] of children.entries()) {
+    const old = before[index];
+    if (!old) parent.append(child);
+    else if (!old.cloneNode().isEqualNode(child.cloneNode())) old.replaceWith(child);
+    else if (old instanceof Element) update(old, [...child.childNodes]);
   }
+  for (const old of before.slice(children.length)) old.remove();
 }
 
 /** @param {Report} report */
@@ -149,14 +169,14 @@ function draw(report) {
   const { now_ms: now, versions } = report;
   const lags = { ...report, versions: versions.map((version) => ({ ...version, tables: [], problems: [] })) };
   samples = [...samples.filter((old) => old.now_ms > now - PLOT_MS && old.now_ms < now), lags];
-  byId("process").textContent = `${report.slotcar_version}, ${report.role}`;
-  replace("summary", summary(report));
-  replace("problems", [
+  byId("process").textContent = `${report.slotcar_version} · ${report.role}`;
+  update(byId("summary"), summary(report));
+  update(byId("problems"), [
     ...report.problems.map((problem) => problemCard(problem, "")),
     ...versions.flatMap(({ name, problems }) => problems.map((problem) => problemCard(problem, ` in ${name}`))),
   ]);
-  replace("versions", versions.map((version) => versionCard(version, now)));
-  replace("lag", lagPlot(report));
+  update(byId("versions"), versions.map((version) => versionCard(version, now)));
+  update(byId("lag"), lagPlot(report));
 }
 
 /** @param {boolean} unlocked @param {string} notice */
