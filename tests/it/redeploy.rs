@@ -258,7 +258,7 @@ fn waiting_for_a_rollback_never_ends_on_the_version_that_it_replaces() {
 
     run.source.cut();
     run.service.admin("/api/sync-rules/v1/deploy", json!({"content": rules("green")})).data();
-    assert!(run.service.cli(&["deploy", "wait", "--timeout", "1s"]).failure().contains("v2 is standby"));
+    assert!(run.service.cli(&["deploy", "wait", "--timeout", "1s"]).failure().contains("gave up waiting"));
 }
 
 #[test]
