@@ -19,6 +19,8 @@ use super::{Faults, LogError, block};
 pub(super) const FORMAT: u32 = 1;
 pub(super) const PREAMBLE_BYTES: u64 = 16;
 pub(super) const DRAFT_SUFFIX: &str = ".draft";
+/// Most directory blocks, and most blocks of a small bucket, come with their header in one read.
+const FIRST_READ_BYTES: u64 = 8 << 10;
 
 pub(super) type Magic = &'static [u8; 8];
 
@@ -213,14 +215,14 @@ impl Handle {
 
     /// The block at `offset` as it is stored, with its checksum checked. It must end by `end`.
     pub fn stored_block(&self, offset: u64, end: u64) -> Result<Bytes, LogError> {
-        let mut header = [0; block::HEADER_BYTES];
-        self.read_exact(&mut header, offset)?;
-        let len = block::stored_len(&header);
-        if offset.saturating_add(len as u64) > end {
-            return Err(self.damaged_at(offset, "a bad block length"));
+        let mut stored = vec![0; FIRST_READ_BYTES.min(end.saturating_sub(offset)) as usize];
+        let read = self.read_up_to(&mut stored, offset)?;
+        let len = stored[..read].first_chunk().map(block::stored_len);
+        let len = len.filter(|len| offset.saturating_add(*len as u64) <= end);
+        stored.resize(len.ok_or_else(|| self.damaged_at(offset, "a bad block length"))?, 0);
+        if let Some(rest) = stored.get_mut(read..) {
+            self.read_exact(rest, offset + read as u64)?;
         }
-        let mut stored = vec![0; len];
-        self.read_exact(&mut stored, offset)?;
         block::check(&stored).map_err(|_| self.damaged_at(offset, "a bad checksum"))?;
         Ok(stored.into())
     }

@@ -253,7 +253,7 @@ impl FrameWriter {
     pub fn append(&mut self, seq: FrameSeq, mark: Mark, public: &[u8], private: &[u8]) -> Result<(), LogError> {
         let mut stored_private = Vec::new();
         if !private.is_empty() {
-            block::pack(&mut stored_private, private, Codec::Lz4);
+            block::pack(&mut stored_private, private, Codec::Plain);
         }
         let mut header = FRAME_TAG.to_vec();
         header.extend_from_slice(&seq.0.to_le_bytes());

@@ -146,7 +146,7 @@ impl Mark {
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Memory for unsealed ops. Up to two full memtables wait for the sealer beside the open one.
+    /// Memory for unsealed ops. One full memtable may wait for the sealer beside the open one.
     pub memtable_bytes: usize,
     pub frame_file_bytes: u64,
     /// The size of a segment's blocks before compression.
@@ -165,7 +165,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            memtable_bytes: 12 << 20,
+            memtable_bytes: 24 << 20,
             frame_file_bytes: 8 << 20,
             block_bytes: 64 << 10,
             quiet_after: Duration::from_secs(10),

@@ -14,7 +14,7 @@ const MAX_INPUTS: usize = 256;
 const QUIET_SEGMENTS: usize = 8;
 /// Beyond the checkpoint, as in a first copy, nothing is read and nothing can be dropped, and the
 /// CPU has better uses. Segments there are merged only to save file descriptors.
-const UNREAD_PATIENCE: usize = 6;
+const UNREAD_PATIENCE: usize = 8;
 /// A merge must be this many times its largest input, which keeps rewrites of one op logarithmic.
 const GROWTH: u64 = 3;
 
@@ -111,8 +111,8 @@ mod tests {
     #[test]
     fn no_merge_crosses_the_checkpoint() {
         assert_eq!(choose(&shapes([(10, 0), (10, 10), (10, 10)]), OpId(250), true, 32), Some(0..2));
-        assert_eq!(choose(&shapes([(10, 0); 190]), OpId(150), true, 32), None);
-        assert_eq!(choose(&shapes([(10, 0); 200]), OpId(150), true, 32), Some(2..200));
+        assert_eq!(choose(&shapes([(10, 0); 250]), OpId(150), true, 32), None);
+        assert_eq!(choose(&shapes([(10, 0); 259]), OpId(150), true, 32), Some(2..258));
     }
 
     #[test]

@@ -91,7 +91,7 @@ fn seal_forever(log: &Log) {
 fn merge_forever(log: &Log) {
     // On Linux this lowers only the calling thread, so that merging yields to replication and clients.
     #[cfg(target_os = "linux")]
-    let _ = rustix::process::nice(5);
+    let _ = rustix::process::nice(10);
     let mut quiet = false;
     while wait(log, |state| {
         quiet = is_quiet(log, state) && state.open_bytes == 0 && state.frozen.is_empty();

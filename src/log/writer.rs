@@ -25,7 +25,6 @@ use super::shared::{Durable, State};
 use super::{Batch, Commit, FrameSeq, Header, Log, LogError, Mark, Options, Touched, recover, upkeep};
 use crate::ids::ClientHash;
 
-const MAX_FROZEN: usize = 2;
 /// Past this many changed buckets or wakes between two checkpoints, everyone is woken instead.
 const MAX_CHANGES: usize = 100_000;
 
@@ -216,7 +215,7 @@ impl Writer {
         let file_is_full = self.file.end >= if is_sealed { file_bytes / 128 } else { file_bytes };
 
         if memtable_is_full {
-            self.freeze(MAX_FROZEN)?;
+            self.freeze(1)?;
         }
         if (memtable_is_full || file_is_full) && self.file.start.first <= self.written.frame {
             self.sync()?;
@@ -230,7 +229,7 @@ impl Writer {
     /// Hands the open memtable to the sealer, and returns when at most `max_frozen` wait for it.
     fn freeze(&mut self, max_frozen: usize) -> Result<(), LogError> {
         self.sync()?;
-        self.wait_for_sealer(MAX_FROZEN - 1)?;
+        self.wait_for_sealer(0)?;
         self.log.state.lock().freeze();
         self.log.work.notify_all();
         if self.log.options.background { self.wait_for_sealer(max_frozen) } else { upkeep::run_now(&self.log, false) }

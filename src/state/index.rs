@@ -16,10 +16,11 @@ use fjall::config::{
     BlockSizePolicy, BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy,
     PinningPolicy,
 };
-use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions};
+use fjall::{CompressionType, Database, KeyspaceCreateOptions};
 
 use super::StateError;
 use super::overlay::Overlay;
+use super::runs::{MAX_RUNS, Merger, Runs};
 use crate::ids::RowKey;
 use crate::log::FrameSeq;
 
@@ -28,7 +29,7 @@ const WHAT: &str = "the row index";
 /// Holds the last frame whose changes fjall has. It sorts after every row.
 const COVERED_KEY: [u8; 16] = [0xff; 16];
 
-const CACHE_BYTES: u64 = 12 << 20;
+const CACHE_BYTES: u64 = 24 << 20;
 
 pub struct RowIndex {
     active: Overlay,
@@ -36,14 +37,15 @@ pub struct RowIndex {
     logged: usize,
     /// On its way into fjall.
     frozen: Option<Arc<Overlay>>,
-    rows: Keyspace,
+    merger: Merger,
+    runs: Runs,
     _database: Database,
 }
 
 /// Changes to hand to fjall, on any thread, once their frames are on disk.
 pub struct Run {
     changes: Arc<Overlay>,
-    rows: Keyspace,
+    runs: Runs,
 }
 
 /// A walk over a range of keys. It may miss changes made to keys ahead of it.
@@ -63,7 +65,9 @@ impl RowIndex {
         if found < covered.0 {
             return Err(StateError::damaged(WHAT, format!("it ends at frame {found}, before frame {}", covered.0)));
         }
-        Ok(Self { active: Overlay::default(), logged: 0, frozen: None, rows, _database: database })
+        let runs = Runs::new(rows);
+        let merger = Merger::start(runs.clone())?;
+        Ok(Self { active: Overlay::default(), logged: 0, frozen: None, merger, runs, _database: database })
     }
 
     /// Replaces the contents of `value` with the entry, if there is one.
@@ -72,7 +76,8 @@ impl RowIndex {
         let found = match self.active.get(key).or_else(|| self.frozen.as_ref()?.get(key)) {
             Some(recent) => recent,
             None => {
-                stored = self.rows.get(key.0.to_be_bytes()).map_err(failure)?;
+                self.merger.count_lookup();
+                stored = self.runs.rows.get(key.0.to_be_bytes()).map_err(failure)?;
                 stored.as_deref()
             }
         };
@@ -90,7 +95,7 @@ impl RowIndex {
         let mut recent: Vec<_> = recent.filter(|key| range.contains(key)).collect();
         recent.sort_unstable();
         recent.dedup();
-        let stored = self.rows.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
+        let stored = self.runs.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
         Scan { recent: recent.into_iter().peekable(), stored, next_stored: None }
     }
 
@@ -145,10 +150,11 @@ impl RowIndex {
     /// Starts a new overlay. The previous run must have been ingested, and all redo taken.
     pub fn freeze(&mut self) -> Run {
         assert!(self.frozen.is_none() && self.redo_bytes() == 0, "a run would skip the log or the previous run");
-        let changes = Arc::new(std::mem::take(&mut self.active));
+        let next = self.active.sized_alike();
+        let changes = Arc::new(std::mem::replace(&mut self.active, next));
         self.logged = 0;
         self.frozen = Some(changes.clone());
-        Run { changes, rows: self.rows.clone() }
+        Run { changes, runs: self.runs.clone() }
     }
 
     /// Frees the frozen overlay, once fjall has it.
@@ -160,7 +166,7 @@ impl RowIndex {
 impl Run {
     /// Returns once the run is on disk.
     pub fn ingest(self, covered: FrameSeq) -> Result<(), StateError> {
-        let mut ingestion = self.rows.start_ingestion().map_err(failure)?;
+        let mut ingestion = self.runs.rows.start_ingestion().map_err(failure)?;
         for (key, value) in self.changes.sorted() {
             match value {
                 Some(value) => ingestion.write(key, value),
@@ -169,21 +175,24 @@ impl Run {
             .map_err(failure)?;
         }
         ingestion.write(COVERED_KEY, covered.0.to_be_bytes()).map_err(failure)?;
-        ingestion.finish().map_err(failure)
+        ingestion.finish().and_then(|()| self.runs.free_replaced()).map_err(failure)
     }
 }
 
 /// Filters and block indexes are paged through the cache, so memory does not grow with the rows.
+/// The last level has no filter: a lookup that gets so far is mostly for a row that is there.
 fn options() -> KeyspaceCreateOptions {
+    let mut filters = [FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0)); 7];
+    filters[6] = FilterPolicyEntry::None;
     KeyspaceCreateOptions::default()
         .data_block_size_policy(BlockSizePolicy::all(4096))
         .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-        .filter_policy(FilterPolicy::all(FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0))))
+        .filter_policy(FilterPolicy::new(filters))
         .filter_block_partitioning_policy(PartitioningPolicy::all(true))
         .index_block_partitioning_policy(PartitioningPolicy::all(true))
         .filter_block_pinning_policy(PinningPolicy::all(false))
         .index_block_pinning_policy(PinningPolicy::all(false))
-        .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(12)))
+        .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(MAX_RUNS)))
 }
 
 fn failure(error: fjall::Error) -> StateError {
@@ -245,6 +254,31 @@ mod tests {
                 assert_eq!(index.get(key, &mut value).unwrap().then_some(&value), model.get(&key));
             }
         }
+    }
+
+    #[test]
+    fn lookups_cause_a_merge_that_frees_the_old_runs_and_spares_an_open_scan() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
+        for frame in 1..=20 {
+            (0..100).for_each(|key| index.set(RowKey(key), Some(&[frame])));
+            index.take_redo();
+            index.freeze().ingest(FrameSeq(frame.into())).unwrap();
+            index.run_ingested();
+        }
+        let tables = index.runs.rows.path().join("tables");
+        let files = || std::fs::read_dir(&tables).unwrap().count();
+        assert_eq!(files(), 20);
+
+        let (mut scan, mut value) = (index.scan(RowKey(0)..RowKey(100)), Vec::new());
+        while index.runs.rows.l0_table_count() > 0 {
+            assert!(index.get(RowKey(7), &mut value).unwrap() && value == [20]);
+        }
+        for key in 0..100 {
+            assert_eq!((index.next(&mut scan, &mut value).unwrap(), &value[..]), (Some(RowKey(key)), &[20][..]));
+        }
+        drop((scan, index.merger));
+        assert_eq!(files(), 1);
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod catalog;
 mod folder;
 mod index;
 mod overlay;
+mod runs;
 
 use std::io;
 use std::path::PathBuf;

@@ -17,6 +17,12 @@ pub struct Overlay {
 }
 
 impl Overlay {
+    /// An empty one that will not have to grow if it gets as many changes.
+    pub fn sized_alike(&self) -> Self {
+        let latest = HashMap::with_capacity_and_hasher(self.latest.len(), Default::default());
+        Self { records: Vec::with_capacity(self.records.len() + self.records.len() / 16), latest }
+    }
+
     /// `Some(None)` means that the key was removed.
     pub fn get(&self, key: RowKey) -> Option<Option<&[u8]>> {
         self.latest.get(&key.0.to_be_bytes()).map(|&at| self.value_at(at))
