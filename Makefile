@@ -6,7 +6,7 @@ POSTGRES := postgres$(if $(PG),=$(PG))
 NODE_MODULES := tests/sdk/node_modules/.package-lock.json
 NODE_BIN := tests/sdk/node_modules/.bin
 
-.PHONY: bench demo soak test test-sdk test-deploy test-image deploy-files lint lint-rust lint-shell lint-js
+.PHONY: bench demo fuzz soak test test-sdk test-deploy test-image deploy-files lint lint-rust lint-shell lint-js
 
 demo:
 	scripts/with rust -- cargo build --locked
@@ -28,6 +28,11 @@ bench:
 SOAK_SECONDS ?= 1200
 soak:
 	SOAK_SECONDS=$(SOAK_SECONDS) scripts/with rust $(POSTGRES) -- cargo test --locked --test it -- --nocapture soak
+
+# Per target. ONLY names the targets.
+FUZZ_SECONDS ?= 180
+fuzz:
+	scripts/with rust -- scripts/fuzz $(FUZZ_SECONDS) $(ONLY)
 
 HELM := conda:kubernetes-helm
 CLUSTER := conda:kubernetes-server conda:kubernetes-client conda:etcd
