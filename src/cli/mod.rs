@@ -4,6 +4,7 @@
 //! 1 for a failure and 2 for bad usage.
 
 mod agent;
+mod allocator;
 mod common;
 mod deploy;
 mod doctor;
@@ -73,6 +74,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    allocator::share_arenas();
     let cli = Cli::parse_from(std::env::args_os().map(long_form));
     dispatch(cli.command).unwrap_or_else(|error| {
         common::report(&error);
