@@ -27,9 +27,10 @@ use crate::telemetry::metrics;
 
 const FRAME_BYTES: usize = 1 << 20;
 const QUEUED_FRAMES: usize = 3;
-const OVERLAY_BYTES: usize = 16 << 20;
-/// The most log that a restart has to replay. A frame counts as at least `FRAME_WEIGHT`.
-const REDO_BYTES: usize = 64 << 20;
+/// The most log that a restart has to replay, in full overlays. A frame counts as at least `FRAME_WEIGHT`.
+const REDO_OVERLAYS: usize = 5;
+/// The same in bytes at the end of the first copy, after which the log may stay quiet for long.
+const REDO_AFTER_COPY: usize = 4 << 20;
 const FRAME_WEIGHT: usize = 512;
 
 /// What has reached the disk.
@@ -255,9 +256,9 @@ impl Store for Disk {
         self.frames_cut += 1;
         self.redo_bytes += private.len() + self.batch.bytes() + FRAME_WEIGHT;
 
-        let overlay_full = self.index.overlay_bytes() >= OVERLAY_BYTES;
+        let overlay_full = self.index.overlay_bytes() >= self.index.overlay_limit();
         self.collect_run(overlay_full)?;
-        let redo_limit = if copy_ended { REDO_BYTES / 16 } else { REDO_BYTES };
+        let redo_limit = if copy_ended { REDO_AFTER_COPY } else { REDO_OVERLAYS * self.index.overlay_limit() };
         let flush = (!self.flushing && (overlay_full || self.redo_bytes >= redo_limit)).then(|| {
             (self.flushing, self.redo_bytes) = (true, 0);
             let point = RecoveryPoint { frame: self.frames_cut, state: self.saved.clone() };

@@ -7,7 +7,7 @@
 //! bypasses fjall's journal and memtable, whose work the log already does.
 
 use std::iter::Peekable;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use fjall::{CompressionType, Database, KeyspaceCreateOptions};
 
 use super::StateError;
 use super::overlay::Overlay;
-use super::runs::{MAX_RUNS, Merger, Runs};
+use super::runs::{BACKSTOP_RUNS, Merger, Runs};
 use crate::ids::RowKey;
 use crate::log::FrameSeq;
 
@@ -29,10 +29,13 @@ const WHAT: &str = "the row index";
 /// Holds the last frame whose changes fjall has. It sorts after every row.
 const COVERED_KEY: [u8; 16] = [0xff; 16];
 
-const CACHE_BYTES: u64 = 24 << 20;
+const CACHE_BYTES: u64 = 32 << 20;
+/// An overlay is a quarter of the index, within these limits. A large index then has fewer runs to probe.
+const OVERLAY_BYTES: RangeInclusive<usize> = 14 << 20..=44 << 20;
 
 pub struct RowIndex {
     active: Overlay,
+    overlay_limit: usize,
     /// How much of `active` has been handed out as redo.
     logged: usize,
     /// On its way into fjall.
@@ -58,6 +61,11 @@ pub struct Scan {
 impl RowIndex {
     /// Opens or creates it, and checks that it holds at least the changes up to `covered`.
     pub fn open(dir: &Path, covered: FrameSeq) -> Result<Self, StateError> {
+        // Without its journal, which is empty, fjall would open and then take new entries for the oldest.
+        let is_journal = |file: std::fs::DirEntry| file.path().extension().is_some_and(|end| end == "jnl");
+        if covered.0 > 0 && std::fs::read_dir(dir).is_ok_and(|files| !files.flatten().any(is_journal)) {
+            return Err(StateError::damaged(WHAT, "its journal is missing"));
+        }
         let database = Database::builder(dir).cache_size(CACHE_BYTES).worker_threads(1).open().map_err(failure)?;
         let rows = database.keyspace("rows", options).map_err(failure)?;
         let found = rows.get(COVERED_KEY).map_err(failure)?;
@@ -67,7 +75,16 @@ impl RowIndex {
         }
         let runs = Runs::new(rows);
         let merger = Merger::start(runs.clone())?;
-        Ok(Self { active: Overlay::default(), logged: 0, frozen: None, merger, runs, _database: database })
+        let overlay_limit = overlay_limit(&runs);
+        Ok(Self {
+            active: Overlay::default(),
+            overlay_limit,
+            logged: 0,
+            frozen: None,
+            merger,
+            runs,
+            _database: database,
+        })
     }
 
     /// Replaces the contents of `value` with the entry, if there is one.
@@ -95,7 +112,7 @@ impl RowIndex {
         let mut recent: Vec<_> = recent.filter(|key| range.contains(key)).collect();
         recent.sort_unstable();
         recent.dedup();
-        let stored = self.runs.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
+        let stored = self.runs.rows.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
         Scan { recent: recent.into_iter().peekable(), stored, next_stored: None }
     }
 
@@ -147,6 +164,11 @@ impl RowIndex {
         self.active.bytes()
     }
 
+    /// The size at which the overlay should be frozen.
+    pub fn overlay_limit(&self) -> usize {
+        self.overlay_limit
+    }
+
     /// Starts a new overlay. The previous run must have been ingested, and all redo taken.
     pub fn freeze(&mut self) -> Run {
         assert!(self.frozen.is_none() && self.redo_bytes() == 0, "a run would skip the log or the previous run");
@@ -160,12 +182,14 @@ impl RowIndex {
     /// Frees the frozen overlay, once fjall has it.
     pub fn run_ingested(&mut self) {
         self.frozen = None;
+        self.overlay_limit = overlay_limit(&self.runs);
     }
 }
 
 impl Run {
     /// Returns once the run is on disk.
     pub fn ingest(self, covered: FrameSeq) -> Result<(), StateError> {
+        self.runs.make_room().map_err(failure)?;
         let mut ingestion = self.runs.rows.start_ingestion().map_err(failure)?;
         for (key, value) in self.changes.sorted() {
             match value {
@@ -175,24 +199,25 @@ impl Run {
             .map_err(failure)?;
         }
         ingestion.write(COVERED_KEY, covered.0.to_be_bytes()).map_err(failure)?;
-        ingestion.finish().and_then(|()| self.runs.free_replaced()).map_err(failure)
+        ingestion.finish().map_err(failure)
     }
 }
 
+fn overlay_limit(runs: &Runs) -> usize {
+    (runs.rows.disk_space() as usize / 4).clamp(*OVERLAY_BYTES.start(), *OVERLAY_BYTES.end())
+}
+
 /// Filters and block indexes are paged through the cache, so memory does not grow with the rows.
-/// The last level has no filter: a lookup that gets so far is mostly for a row that is there.
 fn options() -> KeyspaceCreateOptions {
-    let mut filters = [FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0)); 7];
-    filters[6] = FilterPolicyEntry::None;
     KeyspaceCreateOptions::default()
         .data_block_size_policy(BlockSizePolicy::all(4096))
         .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-        .filter_policy(FilterPolicy::new(filters))
+        .filter_policy(FilterPolicy::all(FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0))))
         .filter_block_partitioning_policy(PartitioningPolicy::all(true))
         .index_block_partitioning_policy(PartitioningPolicy::all(true))
         .filter_block_pinning_policy(PinningPolicy::all(false))
         .index_block_pinning_policy(PinningPolicy::all(false))
-        .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(MAX_RUNS)))
+        .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(BACKSTOP_RUNS)))
 }
 
 fn failure(error: fjall::Error) -> StateError {
@@ -211,79 +236,5 @@ fn failure(error: fjall::Error) -> StateError {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use super::*;
-
-    #[test]
-    fn reads_and_scans_agree_with_a_map_across_runs_and_reopening() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut random = fastrand::Rng::with_seed(3);
-        let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
-        let (mut model, mut value) = (BTreeMap::new(), Vec::new());
-        let mut run: Option<Run> = None;
-        for frame in 1..=9 {
-            for _ in 0..60 {
-                let key = RowKey(random.u128(..100));
-                let new = random.bool().then(|| vec![frame as u8; random.usize(..5)]);
-                index.set(key, new.as_deref());
-                match new {
-                    Some(new) => model.insert(key, new),
-                    None => model.remove(&key),
-                };
-            }
-            let redo = index.take_redo().to_vec();
-            if let Some(run) = run.take() {
-                run.ingest(FrameSeq(frame - 1)).unwrap();
-                index.run_ingested();
-            }
-            if frame % 3 == 0 {
-                drop(index);
-                index = RowIndex::open(dir.path(), FrameSeq(frame - 1)).unwrap();
-                index.replay(&redo).unwrap();
-            }
-            run = Some(index.freeze());
-
-            let (mut scan, mut scanned) = (index.scan(RowKey(10)..RowKey(90)), BTreeMap::new());
-            while let Some(key) = index.next(&mut scan, &mut value).unwrap() {
-                assert!(scanned.insert(key, value.clone()).is_none());
-            }
-            assert!(scanned.iter().eq(model.range(RowKey(10)..RowKey(90))));
-            for key in (0..100).map(RowKey) {
-                assert_eq!(index.get(key, &mut value).unwrap().then_some(&value), model.get(&key));
-            }
-        }
-    }
-
-    #[test]
-    fn lookups_cause_a_merge_that_frees_the_old_runs_and_spares_an_open_scan() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
-        for frame in 1..=20 {
-            (0..100).for_each(|key| index.set(RowKey(key), Some(&[frame])));
-            index.take_redo();
-            index.freeze().ingest(FrameSeq(frame.into())).unwrap();
-            index.run_ingested();
-        }
-        let tables = index.runs.rows.path().join("tables");
-        let files = || std::fs::read_dir(&tables).unwrap().count();
-        assert_eq!(files(), 20);
-
-        let (mut scan, mut value) = (index.scan(RowKey(0)..RowKey(100)), Vec::new());
-        while index.runs.rows.l0_table_count() > 0 {
-            assert!(index.get(RowKey(7), &mut value).unwrap() && value == [20]);
-        }
-        for key in 0..100 {
-            assert_eq!((index.next(&mut scan, &mut value).unwrap(), &value[..]), (Some(RowKey(key)), &[20][..]));
-        }
-        drop((scan, index.merger));
-        assert_eq!(files(), 1);
-    }
-
-    #[test]
-    fn an_index_behind_the_recovery_point_is_damaged() {
-        let dir = tempfile::tempdir().unwrap();
-        assert!(RowIndex::open(dir.path(), FrameSeq(7)).is_err_and(|error| error.is_damage()));
-    }
-}
+#[path = "index_tests.rs"]
+mod tests;

@@ -3,7 +3,7 @@
 //! Records are appended to one buffer and never rewritten, so the part added since the last frame
 //! is, byte for byte, that frame's redo.
 
-use foldhash::HashMap;
+use hashbrown::HashTable;
 
 use crate::codec::{Malformed, Reader, put_varint};
 use crate::ids::RowKey;
@@ -12,26 +12,27 @@ use crate::ids::RowKey;
 pub struct Overlay {
     /// Each record is a key, then 0 for a removal or the value's length plus 1, then the value.
     records: Vec<u8>,
-    /// Where the latest record of each key starts. Byte keys keep the table free of padding.
-    latest: HashMap<[u8; 16], usize>,
+    /// Where the latest record of each key starts.
+    latest: HashTable<usize>,
 }
 
 impl Overlay {
     /// An empty one that will not have to grow if it gets as many changes.
     pub fn sized_alike(&self) -> Self {
-        let latest = HashMap::with_capacity_and_hasher(self.latest.len(), Default::default());
-        Self { records: Vec::with_capacity(self.records.len() + self.records.len() / 16), latest }
+        let records = Vec::with_capacity(self.records.len() + self.records.len() / 8);
+        Self { records, latest: HashTable::with_capacity(self.latest.len()) }
     }
 
     /// `Some(None)` means that the key was removed.
     pub fn get(&self, key: RowKey) -> Option<Option<&[u8]>> {
-        self.latest.get(&key.0.to_be_bytes()).map(|&at| self.value_at(at))
+        self.latest.find(hash(key), |&at| key_at(&self.records, at) == key).map(|&at| self.value_at(at))
     }
 
     pub fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
-        let key = key.0.to_be_bytes();
-        self.latest.insert(key, self.records.len());
-        self.records.extend_from_slice(&key);
+        let records = &self.records;
+        let entry = self.latest.entry(hash(key), |&at| key_at(records, at) == key, |&at| hash(key_at(records, at)));
+        entry.insert(records.len());
+        self.records.extend_from_slice(&key.0.to_be_bytes());
         put_varint(&mut self.records, value.map_or(0, |value| value.len() as u64 + 1));
         self.records.extend_from_slice(value.unwrap_or_default());
     }
@@ -50,17 +51,19 @@ impl Overlay {
         Ok(())
     }
 
-    /// The memory that it holds, roughly.
+    /// The memory that it holds, roughly, with its half of what sorting takes.
     pub fn bytes(&self) -> usize {
-        self.records.len() + self.latest.len() * 40
+        self.records.len() + self.latest.len() * 24
     }
 
     pub fn keys(&self) -> impl Iterator<Item = RowKey> {
-        self.latest.keys().map(|key| RowKey(u128::from_be_bytes(*key)))
+        self.latest.iter().map(|&at| key_at(&self.records, at))
     }
 
     pub fn sorted(&self) -> impl Iterator<Item = ([u8; 16], Option<&[u8]>)> {
-        let mut entries: Vec<_> = self.latest.iter().map(|(key, at)| (*key, *at)).collect();
+        // Byte keys keep the pairs free of padding.
+        let mut entries: Vec<_> =
+            self.latest.iter().map(|&at| (key_at(&self.records, at).0.to_be_bytes(), at)).collect();
         entries.sort_unstable_by_key(|(key, _)| u128::from_be_bytes(*key));
         entries.into_iter().map(|(key, at)| (key, self.value_at(at)))
     }
@@ -68,6 +71,15 @@ impl Overlay {
     fn value_at(&self, at: usize) -> Option<&[u8]> {
         read_record(&mut Reader(&self.records[at..])).expect("`set` writes whole records").1
     }
+}
+
+/// A key ends in a secret hash already.
+fn hash(key: RowKey) -> u64 {
+    key.0 as u64
+}
+
+fn key_at(records: &[u8], at: usize) -> RowKey {
+    RowKey(u128::from_be_bytes(*records[at..].first_chunk().expect("`set` writes whole records")))
 }
 
 fn read_record<'a>(reader: &mut Reader<'a>) -> Result<(RowKey, Option<&'a [u8]>), Malformed> {

@@ -2,9 +2,10 @@
 //!
 //! Keys are hashes, so every run overlaps every other: a lookup probes each, and a merge rewrites the
 //! whole index. A first copy makes many runs and hardly a lookup, so merging by their number alone
-//! would only slow it. fjall's own rule stays as a backstop, at [`MAX_RUNS`].
+//! would only slow it. fjall's own rule stays as a backstop, at [`BACKSTOP_RUNS`].
 //!
-//! Invariant: nothing here changes what a read returns, so a failure costs only speed and space.
+//! Invariant: after a merge has failed, no run is added. The index must be opened again, which removes
+//! the merge's unfinished files, or rebuilt if it is damaged.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -16,64 +17,72 @@ use parking_lot::Mutex;
 
 use super::StateError;
 
-pub const MAX_RUNS: u8 = 128;
 const MIN_RUNS: usize = 12;
-/// Merging an entry costs about one probe, but happens beside replication and not in its way.
-const ENTRIES_PER_PROBE: usize = 4;
-const LOOKUPS_PER_REPORT: usize = 4096;
+pub const BACKSTOP_RUNS: u8 = 128;
+/// fjall stores their number in one byte, and does not hold back an ingestion.
+const MAX_RUNS: usize = 200;
+/// Merging this much of the index is worth one probe in the way of replication.
+const BYTES_PER_PROBE: u64 = 400;
+const LOOKUPS_PER_REPORT: u64 = 4096;
 
 #[derive(Clone)]
 pub struct Runs {
     pub rows: Keyspace,
-    /// fjall finds a scan's files in two steps, between which they must not be let go.
-    opening_scan: Arc<Mutex<()>>,
+    failed: Arc<Mutex<Option<fjall::Error>>>,
 }
 
 impl Runs {
     pub fn new(rows: Keyspace) -> Self {
-        Self { rows, opening_scan: Arc::default() }
+        Self { rows, failed: Arc::default() }
     }
 
-    pub fn range(&self, keys: std::ops::Range<[u8; 16]>) -> fjall::Iter {
-        let _opening = self.opening_scan.lock();
-        self.rows.range(keys)
+    /// Returns when another run may be added.
+    pub fn make_room(&self) -> fjall::Result<()> {
+        if let Some(error) = self.failed.lock().take() {
+            return Err(error);
+        }
+        if self.rows.l0_table_count() >= MAX_RUNS {
+            self.rows.major_compact()?;
+        }
+        self.free_replaced()
     }
 
     /// Lets go of the files that merges have replaced, which fjall would keep until the next merge.
-    /// An open scan holds its own.
-    pub fn free_replaced(&self) -> fjall::Result<()> {
-        let _opening = self.opening_scan.lock();
+    /// Every read is of the latest state, and an open scan holds its own files.
+    fn free_replaced(&self) -> fjall::Result<()> {
         let tree = &self.rows.tree;
         Ok(tree.get_version_history_lock().maintenance(&tree.tree_config().path, SeqNo::MAX)?)
     }
 
-    fn merge_when_due(&self, reports: Receiver<()>) {
-        #[cfg(target_os = "linux")]
-        let _ = rustix::process::nice(2);
+    fn merge_when_due(&self, reports: Receiver<()>) -> fjall::Result<()> {
         let mut probes = 0;
         while reports.recv().is_ok() {
             let runs = self.rows.l0_table_count();
-            probes += runs * LOOKUPS_PER_REPORT;
-            if runs >= MIN_RUNS && probes * ENTRIES_PER_PROBE >= self.rows.approximate_len() {
+            probes += runs as u64 * LOOKUPS_PER_REPORT;
+            if runs >= MIN_RUNS && probes * BYTES_PER_PROBE >= self.rows.disk_space() {
                 probes = 0;
-                if let Err(error) = self.rows.major_compact().and_then(|()| self.free_replaced()) {
-                    tracing::warn!("merging the row index failed: {error}");
-                }
+                self.rows.major_compact()?;
+                self.free_replaced()?;
             }
         }
+        Ok(())
     }
 }
 
 /// Dropping it waits for a merge that is under way.
 pub struct Merger {
-    lookups: Cell<usize>,
+    lookups: Cell<u64>,
     running: Option<(SyncSender<()>, JoinHandle<()>)>,
 }
 
 impl Merger {
     pub fn start(runs: Runs) -> Result<Self, StateError> {
         let (report, reports) = sync_channel(1);
-        let thread = std::thread::Builder::new().name("index-merge".into()).spawn(move || runs.merge_when_due(reports));
+        let work = move || {
+            let failure = runs.merge_when_due(reports).err();
+            *runs.failed.lock() = failure;
+        };
+        let thread = std::thread::Builder::new().name("index-merge".into()).spawn(work);
         Ok(Self { lookups: Cell::new(0), running: Some((report, thread.map_err(StateError::io("a new thread"))?)) })
     }
 
@@ -82,6 +91,11 @@ impl Merger {
         if let (0, Some((report, _))) = (self.lookups.get(), &self.running) {
             report.try_send(()).ok();
         }
+    }
+
+    #[cfg(test)]
+    pub fn has_ended(&self) -> bool {
+        self.running.as_ref().is_none_or(|(_, thread)| thread.is_finished())
     }
 }
 
