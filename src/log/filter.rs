@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub(super) const MAX_BUCKETS: usize = 50_000;
+pub(super) const MAX_BUCKETS: usize = 100_000;
 /// With four bits set for each, this lets about 2% of other buckets through.
 const BUCKETS_PER_WORD: usize = 6;
 

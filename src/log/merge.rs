@@ -4,6 +4,8 @@
 //! op id that a client can hold. So a superseded PUT shrinks to a stub but keeps its id and checksum,
 //! and stubs are never joined. Only a CLEAR replaces several ops, as it is right for a client anywhere.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use super::op::{Stored, Tag, Totals};
@@ -15,7 +17,7 @@ use crate::ids::OpId;
 
 /// A bucket is crowded when it has this many dead ops for each live row. Writing the rows again then
 /// adds at most a quarter to what its clients download.
-const CROWDED_RATIO: u64 = 4;
+pub(super) const CROWDED_RATIO: u64 = 4;
 pub(super) const MAX_CROWDED: usize = 10_000;
 
 pub(super) struct Compaction<'a> {
@@ -26,13 +28,13 @@ pub(super) struct Compaction<'a> {
 
 /// Writes the ops of `inputs` that lie after `out.meta.after`, which may be inside the first of them.
 /// With a `compaction`, the inputs must lie within the log's checkpoint; without, nothing is lost.
-/// Returns the keys of crowded buckets.
+/// Returns the keys of the buckets that seem most crowded.
 pub(super) fn rewrite(
     inputs: &[Arc<Segment>],
     compaction: Option<Compaction>,
     out: &mut SegmentWriter,
 ) -> Result<Vec<String>, LogError> {
-    let mut merge = Merge { after: out.meta.after, compaction, out, kills_across: 0, crowded: Vec::new() };
+    let mut merge = Merge { after: out.meta.after, compaction, out, kills_across: 0, crowded: BinaryHeap::new() };
     let mut directory = Directory::new(inputs)?;
     while let Some(Listing { hash, key, mut entries }) = directory.next()? {
         entries.retain(|(_, entry)| entry.totals.last > merge.after);
@@ -52,7 +54,7 @@ pub(super) fn rewrite(
             let dropped = metas().map(|input| input.puts).sum::<u64>().saturating_sub(meta.puts);
             metas().map(|input| input.unapplied).sum::<u64>().saturating_sub(dropped)
         };
-    Ok(crowded)
+    Ok(crowded.into_iter().map(|Reverse((_, key))| key).collect())
 }
 
 struct Merge<'a, 'b> {
@@ -60,7 +62,8 @@ struct Merge<'a, 'b> {
     compaction: Option<Compaction<'a>>,
     out: &'a mut SegmentWriter<'b>,
     kills_across: u64,
-    crowded: Vec<String>,
+    /// With their dead ops, the fewest on top.
+    crowded: BinaryHeap<Reverse<(u64, String)>>,
 }
 
 impl Merge<'_, '_> {
@@ -117,11 +120,15 @@ impl Merge<'_, '_> {
 
     fn note_if_crowded(&mut self, hash: u64, key: &str, totals: Totals, dead: u64) -> Result<(), LogError> {
         let Some(compaction) = &self.compaction else { return Ok(()) };
-        if dead >= compaction.crowded_ops && self.crowded.len() < MAX_CROWDED {
+        if dead >= compaction.crowded_ops {
             let whole = view::sum(compaction.earlier, hash, key, NO_LIMIT)?.then(totals);
             let live = whole.live.max(0) as u64;
-            if whole.ops.saturating_sub(live) > live * CROWDED_RATIO {
-                self.crowded.push(key.to_owned());
+            let dead = whole.ops.saturating_sub(live);
+            if dead > live * CROWDED_RATIO {
+                self.crowded.push(Reverse((dead, key.to_owned())));
+            }
+            if self.crowded.len() > MAX_CROWDED {
+                self.crowded.pop();
             }
         }
         Ok(())

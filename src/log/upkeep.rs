@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::error::Doing;
 use super::memtable::Body;
-use super::merge::{self, Compaction, MAX_CROWDED};
+use super::merge::{self, CROWDED_RATIO, Compaction, MAX_CROWDED};
 use super::policy::{self, Shape};
 use super::segment::Segment;
 use super::segment_writer::SegmentWriter;
@@ -158,16 +158,18 @@ fn merge(log: &Log, quiet: bool) -> Result<bool, LogError> {
     log.shelve(&segment, FrameSeq(0), |_| {})?;
     let before: u64 = inputs.iter().map(|input| input.bytes).sum();
     tracing::debug!(history = %log.header().history, segments = inputs.len(), before, after = segment.bytes, "compacted");
-    report_crowded(log, crowded, through)?;
+    report_crowded(log, crowded)?;
     Ok(true)
 }
 
-/// Leaves out the buckets whose rows have been written again since `through`.
-fn report_crowded(log: &Log, keys: Vec<String>, through: OpId) -> Result<(), LogError> {
+/// Leaves out the buckets whose dead ops come before their rows, as after those were written again.
+/// A later merge turns such ops into a CLEAR.
+fn report_crowded(log: &Log, keys: Vec<String>) -> Result<(), LogError> {
     let Some(view) = log.view() else { return Ok(()) };
     for key in keys {
         let Ok(bucket) = BucketRef::from_key(&key) else { continue };
-        if view.cursor(bucket, OpId(0))?.next()?.is_some_and(|oldest| oldest.id <= through) {
+        let (live, dead) = view.since_oldest_row(bucket)?;
+        if dead > live * CROWDED_RATIO {
             let crowded = &mut log.state.lock().crowded;
             if crowded.len() < MAX_CROWDED {
                 crowded.insert(key);

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::memtable::{Body, Part};
 use super::op::{Op, OpKind, Tag, Totals};
 use super::segment::{Directory, Listing, Segment};
-use super::walk::{self, Run, Walk};
+use super::walk::{self, Run, Step, Walk};
 use super::{BucketRef, LogError};
 use crate::ids::{OpId, Position};
 
@@ -122,7 +122,23 @@ impl View {
         }
         Run::drop_cleared(&mut runs, limit);
         runs.extend(self.recent.iter().map(|part| Run::Memory { part: part.clone(), hash, key: key.clone() }));
-        Ok(Cursor { walk: Walk::new(runs, after, limit)?, from_start: after == OpId(0) })
+        Ok(Cursor {
+            walk: Walk::new(runs, after, limit)?,
+            from_start: after == OpId(0),
+            checksum: 0,
+            last: OpId(0),
+            found: None,
+        })
+    }
+
+    /// How many live and dead ops a bucket has, from its oldest live row on.
+    pub(super) fn since_oldest_row(&self, bucket: BucketRef) -> Result<(u64, u64), LogError> {
+        let (mut walk, mut live, mut dead) = (self.cursor(bucket, OpId(0))?.walk, 0, 0);
+        while let Some(step) = walk.next()? {
+            live += u64::from(step.is_live_put());
+            dead += u64::from(live > 0 && !step.is_live_put());
+        }
+        Ok((live, dead))
     }
 
     /// Calls `each` once for every bucket, of both spaces, that has ever had an op.
@@ -165,19 +181,35 @@ pub struct Cursor {
     walk: Walk,
     /// A client that holds nothing has nothing to remove or clear.
     from_start: bool,
+    /// The sum of the ops that have been passed since the last one returned, and the last of them.
+    checksum: u32,
+    last: OpId,
+    found: Option<Step>,
 }
 
 impl Cursor {
+    /// Passes at most `most` ops on the way to the next one. Says whether [`Self::next`] has none left to pass.
+    pub fn approach(&mut self, most: usize) -> Result<bool, LogError> {
+        for _ in 0..most {
+            if self.found.is_some() {
+                break;
+            }
+            let Some(step) = self.walk.next()? else { return Ok(true) };
+            (self.checksum, self.last) = (self.checksum.wrapping_add(step.checksum), step.id);
+            let is_needed = step.is_live_put() || matches!(step.tag, Tag::Remove | Tag::Clear) && !self.from_start;
+            self.found = is_needed.then_some(step);
+        }
+        Ok(self.found.is_some())
+    }
+
     /// Ops that the client can do without are left out, and their checksums are added to the next op.
     pub fn next(&mut self) -> Result<Option<Op<'_>>, LogError> {
-        let (mut checksum, mut id) = (0u32, OpId(0));
-        while let Some(step) = self.walk.next()? {
-            (checksum, id) = (checksum.wrapping_add(step.checksum), step.id);
-            if step.is_live_put() || matches!(step.tag, Tag::Remove | Tag::Clear) && !self.from_start {
-                let op = self.walk.stored(step).decode().map_err(|error| self.walk.malformed(error))?;
-                return Ok(Some(Op { checksum, ..op }));
-            }
-        }
-        Ok((checksum != 0).then_some(Op { id, checksum, kind: OpKind::Move }))
+        self.approach(usize::MAX)?;
+        let checksum = std::mem::take(&mut self.checksum);
+        let Some(step) = self.found.take() else {
+            return Ok((checksum != 0).then_some(Op { id: self.last, checksum, kind: OpKind::Move }));
+        };
+        let op = self.walk.stored(step).decode().map_err(|error| self.walk.malformed(error))?;
+        Ok(Some(Op { checksum, ..op }))
     }
 }

@@ -15,6 +15,8 @@ use crate::rules::{self, ResolvedBucket};
 
 /// Ops of one priority that go out before a download gives way, so that it is never starved.
 const OPS_BEFORE_INTERRUPTION: usize = 1000;
+/// Dead ops that are passed in one go, so that a long stretch of them keeps no thread from other clients.
+const DEAD_OPS_AT_ONCE: usize = 10_000;
 
 /// One of a client's buckets.
 pub struct Held {
@@ -146,7 +148,8 @@ impl Download {
         self.queue.last().filter(|_| may_yield).map(|&index| buckets[index].priority)
     }
 
-    /// Appends lines until `out` holds `size` bytes. Breaks once the checkpoint is complete.
+    /// Appends lines until `out` holds `size` bytes, or many dead ops have been passed.
+    /// Breaks once the checkpoint is complete.
     pub fn fill(
         &mut self,
         buckets: &mut [Held],
@@ -171,7 +174,7 @@ impl Download {
             if out.len() >= size {
                 return Ok(ControlFlow::Continue(()));
             }
-            let ops = self.data_line(bucket, encoding, out, size)?;
+            let Some(ops) = self.data_line(bucket, encoding, out, size)? else { return Ok(ControlFlow::Continue(())) };
             self.ops_at_priority += ops;
             self.patience = self.patience.saturating_sub(ops as u64);
             if !bucket.is_behind() {
@@ -181,32 +184,38 @@ impl Download {
         }
     }
 
-    /// Appends one line of the bucket, and returns how many ops it holds.
+    /// Appends one line of the bucket, and returns how many ops it holds. `None` if it met only dead ops.
     fn data_line(
         &mut self,
         bucket: &mut Held,
         encoding: Encoding,
         out: &mut Vec<u8>,
         size: usize,
-    ) -> Result<usize, LogError> {
+    ) -> Result<Option<usize>, LogError> {
         let range = Range { bucket_hash: bucket.hash, after: bucket.after, through: bucket.last_op, encoding };
         let shareable = self.cursor.is_none() && !bucket.must_clear;
         if shareable && let Some(line) = self.version.cache.get(&range, &bucket.name) {
             out.extend_from_slice(&line.bytes);
             bucket.after = bucket.last_op;
-            return Ok(line.ops);
+            return Ok(Some(line.ops));
         }
 
         let cursor = match &mut self.cursor {
             Some(cursor) => cursor,
             none => none.insert(self.view.cursor(bucket.stored(), bucket.after)?),
         };
+        if !cursor.approach(DEAD_OPS_AT_ONCE)? {
+            return Ok(None);
+        }
         let start = out.len();
         let mut line = DataLine::begin(out, encoding, &bucket.name, bucket.after);
         if std::mem::take(&mut bucket.must_clear) {
             line.push(WireOp { id: OpId(0), kind: protocol::OpKind::Clear, checksum: 0, row: None });
         }
-        while bucket.after < bucket.last_op && (line.ops() == 0 || line.buffered() < size) {
+        while bucket.after < bucket.last_op
+            && (line.ops() == 0 || line.buffered() < size)
+            && cursor.approach(DEAD_OPS_AT_ONCE)?
+        {
             let op = cursor.next()?;
             bucket.after = op.as_ref().map_or(bucket.last_op, |op| op.id);
             op.into_iter().for_each(|op| line.push(wire_op(op)));
@@ -216,7 +225,7 @@ impl Download {
         if shareable && !bucket.is_behind() {
             self.version.cache.insert(range, &bucket.name, &out[start..], ops);
         }
-        Ok(ops)
+        Ok(Some(ops))
     }
 }
 

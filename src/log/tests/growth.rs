@@ -27,6 +27,37 @@ fn disk_is_bounded_under_endless_updates_beside_a_row_that_never_changes() {
 }
 
 #[test]
+fn a_bucket_whose_rows_were_written_again_is_not_crowded_by_the_ops_before_them() {
+    let (_dir, mut writer, mut author) = new_log(Options::tiny());
+    author.commit(&mut writer, "b", 0..200);
+    let mut renewals = 0;
+    for _ in 0..3000 {
+        author.commit(&mut writer, "b", [7]);
+        if !writer.log().take_crowded_buckets().is_empty() {
+            // Each in a segment of its own, as the rows of a large bucket are.
+            (0..10).for_each(|part| author.commit(&mut writer, "b", part * 20..part * 20 + 20));
+            writer.log().take_crowded_buckets();
+            renewals += 1;
+        }
+    }
+    assert_eq!(renewals, 3000 / (4 * 200));
+}
+
+#[test]
+fn a_cursor_passes_dead_ops_in_steps_and_keeps_their_sum() {
+    let (_dir, mut writer, mut author) = new_log(Options { memtable_bytes: 1 << 20, ..Options::tiny() });
+    author.commit(&mut writer, "b", 0..100);
+    author.commit(&mut writer, "b", 0..100);
+    let (view, bucket) = (writer.log().view().unwrap(), BucketRef::data("b"));
+    let (mut cursor, mut sum) = (view.cursor(bucket, OpId(0)).unwrap(), 0u32);
+    assert_eq!([(); 3].map(|()| cursor.approach(40).unwrap()), [false, false, true]);
+    while let Some(op) = cursor.next().unwrap() {
+        sum = sum.wrapping_add(op.checksum);
+    }
+    assert_eq!(sum, view.summary(bucket).unwrap().checksum);
+}
+
+#[test]
 fn heartbeats_cost_no_segment_and_no_growing_files() {
     let (dir, mut writer, mut author) = new_log(Options::tiny());
     author.commit(&mut writer, "b", 0..50);
