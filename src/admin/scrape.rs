@@ -66,7 +66,7 @@ fn add_source(series: &mut Series, version: &Version) {
     series.add("source_connected", "Whether the agent is streaming from Postgres.", flag(agent.source_connected));
     let help = "The age of the newest heartbeat that has come back through the slot.";
     series.add("replication_lag_seconds", help, version.lag_seconds);
-    series.add("orphan_slots", "Slots of this deployment that no agent holds.", agent.orphan_slots as f64);
+    series.add("orphan_slots", "slotcar's slots in this database that no agent holds.", agent.orphan_slots as f64);
     let Some(slot) = &agent.slot else { return };
     let stages =
         [("received", agent.received_lsn), ("durable", agent.resume_from_lsn), ("confirmed", slot.confirmed_flush_lsn)];

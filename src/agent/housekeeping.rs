@@ -57,7 +57,7 @@ pub async fn keep(
         {
             let mut status = reporter.status();
             status.slot = all.iter().find(|slot| slot.name == record.slot).map(|slot| slot.status.clone());
-            status.orphan_slots = ours().count() as u64;
+            status.orphan_slots = idle().count() as u64;
             (status.storage_bytes, status.storage_available_bytes) = (used, available);
         }
         tokio::time::sleep(site.config.catalog_poll_interval.min(site.config.heartbeat_interval * 2)).await;

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::ConfigArg;
 use crate::server::auth::{Mint, mint};
 
-/// Prints a client token, signed with the first shared secret in `client_auth`
+/// Print a client token, signed with the first shared secret in `client_auth`
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]

@@ -17,7 +17,7 @@ use crate::postgres::{Source, SourceError, rules_check};
 use crate::rules::{Diagnostic, Diagnostics, Rules, Severity};
 use crate::yaml;
 
-/// Checks a sync config and lists every error; with -c, checks it against the database too
+/// Check a sync config and list every error; with -c, check it against the database too
 #[derive(clap::Args)]
 pub struct Args {
     /// The sync config, or `-` for standard input [default: the one that the service config names]

@@ -165,6 +165,10 @@ fn a_pipeline_checks_writes_and_waits() {
     };
     assert!(check("SELEKT").failure().contains("next.yaml:5:"));
     check("SELECT id, done FROM todos").success();
+    let config = fs::read_to_string(service.path("service.yaml")).unwrap();
+    fs::write(service.path("other.yaml"), config.replace(ADMIN_TOKEN, "another-admin-token-0123456789")).unwrap();
+    let stranger = Finished::run(service.command().args(["deploy", "check", "-c", "other.yaml"]));
+    assert!(stranger.failure().contains("token"));
 
     service.write_rules(&rules("SELEKT"));
     assert!(service.cli(&["deploy", "wait"]).failure().contains("was not deployed"));

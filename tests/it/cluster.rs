@@ -421,3 +421,15 @@ fn with_no_roster_the_newest_agent_takes_over_and_the_older_retires() {
     bank.settle(&auditor);
     assert_eq!(auditor.connections(), 1);
 }
+
+#[test]
+fn an_agent_that_lost_its_volume_replaces_its_slot() {
+    let mut cluster = Cluster::start();
+    let former = cluster.pg.sql().slots();
+    cluster.blue.kill();
+    cluster.blue.wipe();
+    cluster.blue.start();
+    cluster.finish_on("blue");
+    assert_ne!(cluster.pg.sql().slots(), former);
+    assert_eq!(cluster.auditor.connections(), 1);
+}

@@ -93,7 +93,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A slot of this deployment has no agent, and Postgres keeps WAL for it.
+          summary: One of slotcar's slots has no agent, and Postgres keeps WAL for it.
           runbook_url: docs/runbooks.md#slotcarorphanslot
 
       - alert: SlotcarDeployStuck

@@ -53,7 +53,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let fleet = args.target.fleet(Some(&config))?;
     let source = Source::new(config.need_source()?, &config.publication)?;
     let (facts, mut refusals) = runtime()?.block_on(async {
-        let survey = fleet.survey().await;
+        let mut survey = fleet.survey().await;
+        if let Some(at) = survey.failures.iter().position(|failure| !failure.may_pass()) {
+            return Err(survey.failures.swap_remove(at).into());
+        }
         survey.failures.iter().for_each(|failure| tracing::warn!("{failure}"));
         let found = ask_source(&source, &config, survey.merged(), &compiled).await;
         found.map_err(|error| anyhow!("{error}\n{}", error.fix()))

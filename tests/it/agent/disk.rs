@@ -99,7 +99,10 @@ fn a_lost_or_damaged_catalog_is_rebuilt_and_leaves_no_slot() {
     assert!(running.rebuilds_after(|service| fs::remove_dir_all(service.path("data/catalog")).unwrap()));
     assert!(running.service.log().contains("the catalog does not know history"));
     for file in ["db", "conf"] {
-        running.rebuilds_after(|service| edit(&service.path("data/catalog").join(file), |bytes| bytes.fill(0x5a)));
+        let before = running.service.log().len();
+        let damage = |service: &Service| edit(&service.path("data/catalog").join(file), |bytes| bytes.fill(0x5a));
+        assert!(running.rebuilds_after(damage), "{file}");
+        assert!(running.service.log()[before..].contains("the catalog"), "{file}");
     }
     running.bank.settle(&running.auditor);
 }
@@ -107,7 +110,7 @@ fn a_lost_or_damaged_catalog_is_rebuilt_and_leaves_no_slot() {
 /// Enough data that segments are sealed and the index holds rows that the log no longer has.
 fn large_table(source: &Postgres) -> Service {
     source.sql().run(
-        "CREATE TABLE IF NOT EXISTS t AS SELECT g AS id, 0 AS n, repeat(md5(g::text), 400) AS big FROM generate_series(1, 1100) g;
+        "CREATE TABLE IF NOT EXISTS t AS SELECT g AS id, 0 AS n, repeat(md5(g::text), 400) AS big FROM generate_series(1, 2100) g;
          ALTER TABLE t ADD PRIMARY KEY (id);
          CREATE PUBLICATION powersync FOR TABLE t",
     );
@@ -154,9 +157,23 @@ fn a_damaged_segment_and_a_missing_or_damaged_index_are_rebuilt() {
         let client = SyncClient::connect(&service.url(), "u");
         eventually("a new history", || !histories(&service).contains(&before[0]));
         client.wait("every row, updated", |at| {
-            at.copies().filter(|(_, _, row)| row.json["n"] == round).count() == 1100 && at.copies().count() == 1100
+            at.copies().filter(|(_, _, row)| row.json["n"] == round).count() == 2100 && at.copies().count() == 2100
         });
         assert_eq!(service.log().matches("is damaged").count().min(round), round, "no message names the damage");
     }
     assert_eq!(source.sql().slots().len(), 1);
+}
+
+#[test]
+fn a_run_that_lost_its_folder_reports_its_former_slot_and_leaves_it_alone() {
+    let mut running = Running::start();
+    let former = running.source.sql().slots().remove(0);
+    running.service.kill();
+    running.service.wipe();
+    running.service.reconfigure(serde_json::json!({"slotcar": {"orphan_grace": "1s"}}));
+    running.service.start();
+    running.service.wait_for_log(&format!("no agent reads slot {former}"));
+    eventually_eq("an orphan", 1.0, || running.service.metric("slotcar_orphan_slots", &[]));
+    running.bank.settle(&running.auditor);
+    assert!(running.source.sql().slots().contains(&former));
 }

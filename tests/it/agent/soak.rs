@@ -93,10 +93,6 @@ fn soak_ends_with_a_clean_audit_and_one_slot() {
 
     bank.reaches(&auditor, &format!("v{version}"));
     eventually("one slot and one history", || source.sql().slots().len() == 1 && histories(&service).len() == 1);
-    // A silent schema change may still be waiting for the catalog poll, which a restart does at once.
-    service.stop();
-    service.start();
-    bank.reaches(&auditor, &format!("v{version}"));
     let audit = service.cli(&["verify"]).success();
     bank.settle(&auditor);
     eventually_eq("one slot", 1, || source.sql().slots().len());

@@ -44,3 +44,21 @@ fn a_server_needs_a_token_and_its_own_folder_and_is_not_ready_without_a_version(
     server.reconfigure(json!({"api": null}));
     assert!(server.cli(&again).failure().contains("api.tokens"));
 }
+
+#[test]
+fn sigterm_fails_readiness_and_lets_clients_go_one_by_one() {
+    let pg = Postgres::start();
+    pg.sql().run(SCHEMA);
+    let agent = Service::agent(&pg, "blue", RULES).started();
+    let mut server = Service::serve(&[agent.url()]).config(json!({"slotcar": {"drain_period": "8s"}})).started();
+    server.wait_until_ready();
+    let clients = [(); 20].map(|()| SyncClient::connect(&server.url(), "ann"));
+    clients.iter().for_each(|client| drop(client.wait_for_ids("notes", &["a"])));
+
+    server.signal(Signal::TERM);
+    let let_go = || clients.iter().filter(|client| !client.last_ending().is_empty()).count();
+    eventually("the first client to go", || let_go() > 0);
+    assert_eq!(server.get("/probes/readiness").send().status, 400);
+    holds_for(std::time::Duration::from_millis(300), "others to stay", || let_go() < clients.len());
+    assert!(server.wait_for_exit().success());
+}
