@@ -82,6 +82,11 @@ pub(super) fn stored_len(header: &[u8; HEADER_BYTES]) -> usize {
     HEADER_BYTES + u32::from_le_bytes([header[4], header[5], header[6], header[7]]) as usize
 }
 
+/// The length of a block's content.
+pub(super) fn raw_len(stored: &[u8]) -> Result<usize, Malformed> {
+    Ok(u32::from_le_bytes(Reader(stored.get(8..).ok_or(Malformed)?).array()?) as usize)
+}
+
 pub(super) fn check(stored: &[u8]) -> Result<(), Malformed> {
     let header = Reader(stored).array()?;
     let whole = stored_len(&header) == stored.len() && header[..4] == crc32fast::hash(&stored[4..]).to_le_bytes();
@@ -90,9 +95,8 @@ pub(super) fn check(stored: &[u8]) -> Result<(), Malformed> {
 
 /// The content of a block that has passed [`check`].
 pub(super) fn unpack(stored: Bytes) -> Result<Bytes, Malformed> {
-    let mut reader = Reader(&stored);
-    reader.take(8)?;
-    let len = u32::from_le_bytes(reader.array()?) as usize;
+    let (len, mut reader) = (raw_len(&stored)?, Reader(&stored));
+    reader.take(HEADER_BYTES - 1)?;
     let raw = match reader.byte()? {
         _ if len > MAX_RAW_BYTES => return Err(Malformed),
         0 => stored.slice(HEADER_BYTES..),

@@ -9,7 +9,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use super::op::{Stored, Tag, Totals};
-use super::segment::{Directory, Listing, Segment};
+use super::segment::{Directory, Entry, Listing, Segment};
 use super::segment_writer::SegmentWriter;
 use super::walk::{Kills, NO_LIMIT, Run, Walk};
 use super::{LogError, view};
@@ -38,7 +38,12 @@ pub(super) fn rewrite(
     let mut directory = Directory::new(inputs)?;
     while let Some(Listing { hash, key, mut entries }) = directory.next()? {
         entries.retain(|(_, entry)| entry.totals.last > merge.after);
-        merge.bucket(hash, &key, Run::sealed(entries))?;
+        if entries.iter().all(|(_, entry)| holds_only_rows(entry) && entry.totals.first > merge.after) {
+            entries.into_iter().try_for_each(|(segment, entry)| merge.out.puts_from(&segment, entry))?;
+            merge.out.end_bucket(hash, &key, merge.out.totals().live)?;
+        } else {
+            merge.bucket(hash, &key, Run::sealed(entries))?;
+        }
     }
 
     let Merge { compaction, out, kills_across, crowded, .. } = merge;
@@ -57,6 +62,11 @@ pub(super) fn rewrite(
     Ok(crowded.into_iter().map(|Reverse((_, key))| key).collect())
 }
 
+/// As after a first copy, or in a table that is only added to.
+fn holds_only_rows(entry: &Entry) -> bool {
+    entry.kills.is_empty() && entry.totals.live == entry.totals.ops.cast_signed()
+}
+
 struct Merge<'a, 'b> {
     after: OpId,
     compaction: Option<Compaction<'a>>,
@@ -68,9 +78,6 @@ struct Merge<'a, 'b> {
 
 impl Merge<'_, '_> {
     fn bucket(&mut self, hash: u64, key: &str, mut runs: Vec<Run>) -> Result<(), LogError> {
-        if runs.is_empty() {
-            return Ok(());
-        }
         Run::drop_cleared(&mut runs, NO_LIMIT);
         let across = Kills::count_across(&runs, self.after, NO_LIMIT)?;
         self.kills_across += across as u64;

@@ -214,6 +214,10 @@ impl Segment {
 
     /// The bytes of the next extent that reaches past `after`.
     pub fn next_extent(&self, extents: &mut Extents, after: OpId) -> Result<Option<Bytes>, LogError> {
+        self.find_extent(extents, after)?.map(|extent| self.extent(extent)).transpose()
+    }
+
+    pub fn find_extent(&self, extents: &mut Extents, after: OpId) -> Result<Option<Extent>, LogError> {
         loop {
             match extents {
                 Extents::InBlock(offset) => *extents = Extents::Listed(self.block(*offset)?),
@@ -221,14 +225,14 @@ impl Segment {
                 Extents::Listed(list) => {
                     let extent = take(list, Extent::read).map_err(|error| self.malformed(error))?;
                     if extent.last > after {
-                        return self.extent(extent).map(Some);
+                        return Ok(Some(extent));
                     }
                 }
             }
         }
     }
 
-    fn extent(&self, extent: Extent) -> Result<Bytes, LogError> {
+    pub fn extent(&self, extent: Extent) -> Result<Bytes, LogError> {
         let (offset, mut block) = self.cached.lock().clone();
         if offset != extent.block {
             block = self.block(extent.block)?;

@@ -8,7 +8,7 @@ use super::block::{self, Codec};
 use super::disk::{self, FORMAT};
 use super::filter::{self, Filter};
 use super::op::{Kill, Stored, Tag, Totals};
-use super::segment::{Entry, Extent, Footer, MAGIC, Meta};
+use super::segment::{Entry, Extent, Footer, MAGIC, Meta, Segment};
 use crate::codec::{put_bytes, put_varint};
 use crate::ids::{OpId, random_bytes};
 
@@ -76,7 +76,7 @@ impl<'a> SegmentWriter<'a> {
         self.written + self.finished.len() as u64
     }
 
-    /// Of the open bucket, with no `live`.
+    /// Of the open bucket. Its `live` counts only what came through [`Self::puts_from`].
     pub fn totals(&self) -> Totals {
         self.totals
     }
@@ -86,6 +86,28 @@ impl<'a> SegmentWriter<'a> {
         self.meta.puts += u64::from(op.tag == Tag::Put);
         op.write(&mut self.block);
         self.grew(op.id, self.block_bytes)
+    }
+
+    /// Takes all of a bucket's ops from another segment, where each is a live PUT. Blocks of a fair
+    /// size are copied without being unpacked.
+    pub fn puts_from(&mut self, segment: &Segment, mut entry: Entry) -> Result<(), LogError> {
+        self.totals = self.totals.then(entry.totals);
+        self.meta.puts += entry.totals.ops;
+        while let Some(extent) = segment.find_extent(&mut entry.ops, OpId(0))? {
+            let is_large = extent.bytes.len() >= 2 * self.small_bytes();
+            let stored = is_large.then(|| segment.stored_block(extent.block)).transpose()?;
+            if let Some(stored) = stored.filter(|stored| block::raw_len(stored) == Ok(extent.bytes.len())) {
+                self.end_extent();
+                self.write_block(self.block.len())?;
+                Extent { block: self.offset(), ..extent }.write(&mut self.op_extents);
+                self.finished.extend_from_slice(&stored);
+            } else {
+                let last = extent.last;
+                self.block.extend_from_slice(&segment.extent(extent)?);
+                self.grew(last, self.block_bytes)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn kill(&mut self, kill: Kill) -> Result<(), LogError> {
