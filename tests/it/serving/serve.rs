@@ -1,3 +1,7 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 
 use super::*;
@@ -52,13 +56,25 @@ fn sigterm_fails_readiness_and_lets_clients_go_one_by_one() {
     let agent = Service::agent(&pg, "blue", RULES).started();
     let mut server = Service::serve(&[agent.url()]).config(json!({"slotcar": {"drain_period": "8s"}})).started();
     server.wait_until_ready();
-    let clients = [(); 20].map(|()| SyncClient::connect(&server.url(), "ann"));
-    clients.iter().for_each(|client| drop(client.wait_for_ids("notes", &["a"])));
+    let connect = |()| {
+        let mut socket = TcpStream::connect(("127.0.0.1", server.port())).unwrap();
+        let head = format!("POST /sync/stream HTTP/1.1\r\nHost: test\r\nAuthorization: Token {}\r\n", token("ann"));
+        write!(socket, "{head}Content-Type: application/json\r\nContent-Length: 2\r\n\r\n{{}}").unwrap();
+        let mut status = [0; 12];
+        socket.read_exact(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200");
+        socket
+    };
+    let clients = [(); 400].map(connect);
 
+    let began = Instant::now();
     server.signal(Signal::TERM);
-    let let_go = || clients.iter().filter(|client| !client.last_ending().is_empty()).count();
-    eventually("the first client to go", || let_go() > 0);
-    assert_eq!(server.get("/probes/readiness").send().status, 400);
-    holds_for(std::time::Duration::from_millis(300), "others to stay", || let_go() < clients.len());
+    eventually_eq("readiness to fail", 400, || server.get("/probes/readiness").send().status);
+    for mut client in clients {
+        let mut rest = Vec::new();
+        client.read_to_end(&mut rest).unwrap();
+        assert!(rest.ends_with(b"0\r\n\r\n"), "a stream was cut, not ended");
+    }
+    assert!(began.elapsed() >= Duration::from_millis(399 * 5), "clients were let go less than 5 ms apart");
     assert!(server.wait_for_exit().success());
 }
