@@ -108,8 +108,8 @@ impl RowIndex {
     }
 
     pub fn scan(&self, range: Range<RowKey>) -> Scan {
-        let recent = self.active.keys().chain(self.frozen.iter().flat_map(|frozen| frozen.keys()));
-        let mut recent: Vec<_> = recent.filter(|key| range.contains(key)).collect();
+        let recent = self.active.keys(&range).chain(self.frozen.iter().flat_map(|frozen| frozen.keys(&range)));
+        let mut recent: Vec<_> = recent.collect();
         recent.sort_unstable();
         recent.dedup();
         let stored = self.runs.rows.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());

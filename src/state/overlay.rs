@@ -3,6 +3,8 @@
 //! Records are appended to one buffer and never rewritten, so the part added since the last frame
 //! is, byte for byte, that frame's redo.
 
+use std::ops::Range;
+
 use hashbrown::HashTable;
 
 use crate::codec::{Malformed, Reader, put_varint};
@@ -14,13 +16,15 @@ pub struct Overlay {
     records: Vec<u8>,
     /// Where the latest record of each key starts.
     latest: HashTable<usize>,
+    /// Spares the walk over all keys for a range above them, as after each table's copy.
+    highest: Option<RowKey>,
 }
 
 impl Overlay {
     /// An empty one that will not have to grow if it gets as many changes.
     pub fn sized_alike(&self) -> Self {
         let records = Vec::with_capacity(self.records.len() + self.records.len() / 8);
-        Self { records, latest: HashTable::with_capacity(self.latest.len()) }
+        Self { records, latest: HashTable::with_capacity(self.latest.len()), highest: None }
     }
 
     /// `Some(None)` means that the key was removed.
@@ -32,6 +36,7 @@ impl Overlay {
         let records = &self.records;
         let entry = self.latest.entry(hash(key), |&at| key_at(records, at) == key, |&at| hash(key_at(records, at)));
         entry.insert(records.len());
+        self.highest = self.highest.max(Some(key));
         self.records.extend_from_slice(&key.0.to_be_bytes());
         put_varint(&mut self.records, value.map_or(0, |value| value.len() as u64 + 1));
         self.records.extend_from_slice(value.unwrap_or_default());
@@ -56,8 +61,9 @@ impl Overlay {
         self.records.len() + self.latest.len() * 24
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = RowKey> {
-        self.latest.iter().map(|&at| key_at(&self.records, at))
+    pub fn keys(&self, range: &Range<RowKey>) -> impl Iterator<Item = RowKey> {
+        let places = (self.highest >= Some(range.start)).then(|| self.latest.iter()).into_iter().flatten();
+        places.map(|&at| key_at(&self.records, at)).filter(|key| range.contains(key))
     }
 
     pub fn sorted(&self) -> impl Iterator<Item = ([u8; 16], Option<&[u8]>)> {
