@@ -36,3 +36,16 @@ pub mod fuzz {
     pub use crate::postgres::pgoutput::fuzz as pgoutput;
     pub use crate::protocol::fuzz as rsocket;
 }
+
+#[cfg(test)]
+#[expect(dead_code, reason = "the integration tests use the rest of it")]
+#[path = "../tests/it/support"]
+mod support {
+    pub mod port;
+    pub mod postgres;
+    pub mod process;
+    pub mod proxy;
+    pub mod replica;
+    pub mod sql;
+    pub mod wait;
+}

@@ -105,7 +105,7 @@ impl Fleet {
             }
             answers
         };
-        join_all(self.urls.iter().map(|url| ask_each_address(url))).await.into_iter().flatten().collect()
+        join_all(self.urls.iter().map(ask_each_address)).await.into_iter().flatten().collect()
     }
 
     async fn ask<T: DeserializeOwned>(

@@ -1,23 +1,12 @@
 //! What the stream promises its consumer, on a real Postgres.
 
-#[expect(dead_code, reason = "the integration tests use the rest of it")]
-#[path = "../../tests/it/support"]
-mod support {
-    pub mod port;
-    pub mod postgres;
-    pub mod process;
-    pub mod sql;
-    pub mod wait;
-}
-
 use std::time::Duration;
-
-use support::postgres::Postgres;
-use support::wait::{block_on, eventually, holds_for};
 
 use super::{Replication, Source, SourceError, WalEvent, slots};
 use crate::config::{SourceConfig, SslMode};
 use crate::ids::{HistoryId, Lsn};
+use crate::support::postgres::Postgres;
+use crate::support::wait::{block_on, eventually, holds_for};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -1,12 +1,6 @@
 //! An agent's endpoint and a server's [`Remote`], joined by real sockets.
 
 mod markers;
-#[allow(dead_code, reason = "the integration tests use the rest")]
-#[path = "../../../tests/it/support/port.rs"]
-mod port;
-#[allow(dead_code, reason = "the integration tests use the rest")]
-#[path = "../../../tests/it/support/proxy.rs"]
-mod proxy;
 mod tailing;
 
 use std::path::{Path, PathBuf};
@@ -14,13 +8,13 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::wait::{block_on, eventually, eventually_some};
 use super::agents::Agents;
 use super::*;
 use crate::config::Secret;
-use crate::log::tests::{Author, header, wait};
+use crate::log::tests::{Author, header};
 use crate::log::{self, Batch, Options, Writer};
 use crate::server::http::{self, Tls};
+use crate::support::wait::{block_on, eventually, eventually_some};
 
 const TOKEN: &str = "the-token";
 

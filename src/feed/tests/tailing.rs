@@ -2,11 +2,11 @@ use std::fs;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::proxy::Proxy;
-use super::wait::holds_for;
 use super::*;
 use crate::log::tests::{files, flip_byte};
 use crate::log::{BucketRef, Faults, Resume};
+use crate::support::proxy::Proxy;
+use crate::support::wait::{PATIENCE, holds_for};
 
 #[test]
 fn a_server_starts_empty_follows_and_resumes_after_a_restart() {
@@ -67,7 +67,7 @@ fn an_agent_ends_the_tail_of_a_silent_server() {
     let _history = History::start(&door, 1, 100);
     let response = tail_request(&door, "v1", TOKEN);
     assert_eq!(response.status(), 200);
-    let stream = block_on(async { tokio::time::timeout(wait::PATIENCE, response.bytes()).await });
+    let stream = block_on(async { tokio::time::timeout(PATIENCE, response.bytes()).await });
     assert!(!stream.expect("the tail should end").unwrap().is_empty());
 }
 

@@ -4,18 +4,15 @@ mod damage;
 mod growth;
 mod model;
 mod reading;
-#[allow(dead_code, reason = "the integration tests use the rest")]
-#[path = "../../../tests/it/support/wait.rs"]
-pub mod wait;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use bytes::BytesMut;
 
-use self::wait::eventually;
 use super::*;
 use crate::ids::RowKey;
+use crate::support::wait::eventually;
 
 pub fn header(history: u64) -> Header {
     Header {

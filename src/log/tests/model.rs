@@ -10,6 +10,8 @@ use tempfile::TempDir;
 
 use super::*;
 
+type Commits = Arc<Mutex<Vec<Commit>>>;
+
 struct World {
     rng: Rng,
     dir: TempDir,
@@ -25,7 +27,7 @@ struct World {
     released: FrameSeq,
     checkpoints: BTreeMap<Position, Author>,
     /// Commits of the agent's log and of the copy, with the position of the last that was checked.
-    heard: [(Arc<Mutex<Vec<Commit>>>, Option<Position>); 2],
+    heard: [(Commits, Option<Position>); 2],
     listening: [Option<ListenGuard>; 2],
     clients: Vec<Client>,
     bucket_count: u32,
@@ -125,7 +127,7 @@ impl World {
             self.crash();
         }
         // The copy is sometimes away for long enough to need segments.
-        if self.rng.u32(..if self.author.position.0 / 16 % 2 == 0 { 3 } else { 25 }) == 0 {
+        if self.rng.u32(..if (self.author.position.0 / 16).is_multiple_of(2) { 3 } else { 25 }) == 0 {
             self.ship();
         }
         for _ in 0..3 {

@@ -1,6 +1,3 @@
-#[allow(dead_code, reason = "the integration tests use the rest")]
-#[path = "../../../tests/it/support/replica.rs"]
-mod replica;
 mod rig;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +9,7 @@ use super::hub::Due;
 use super::write_checkpoint;
 use crate::ids::ClientHash;
 use crate::protocol::Id;
-use replica::Replica;
+use crate::support::replica::Replica;
 use rig::{History, Rig};
 
 /// Ann is in team 1, which has the note `a`. Team 2 has the note `b`.

@@ -8,7 +8,6 @@ use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
 
-use super::replica::Replica;
 use crate::config::{ClientAuth, Config};
 use crate::feed::{Local, Offer};
 use crate::ids::{HistoryId, OpId, Position, RowKey, SourceTag};
@@ -19,6 +18,7 @@ use crate::server::Server;
 use crate::server::auth::{Mint, mint};
 use crate::server::stream::{Caller, Stream};
 use crate::server::write_checkpoint::client_hash;
+use crate::support::replica::Replica;
 use crate::value::Value;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
