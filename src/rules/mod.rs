@@ -108,7 +108,7 @@ impl Rules {
 }
 
 /// Compiles `data`, and renders what is said about it.
-#[cfg(any(test, fuzzing))]
+#[cfg(test)]
 pub fn fuzz(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     let diagnostics = match Rules::compile(&text) {
