@@ -6,6 +6,7 @@
 mod admin;
 mod agent;
 mod audit;
+mod bloom;
 mod cli;
 pub mod client;
 mod codec;

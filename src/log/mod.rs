@@ -11,10 +11,10 @@
 
 mod batch;
 mod block;
+mod chunks;
 mod disk;
 mod error;
 mod faults;
-mod filter;
 mod frames;
 mod inspect;
 mod manifest;

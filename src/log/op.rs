@@ -48,6 +48,7 @@ impl<'a> Stored<'a> {
         Self { tag, id, checksum, body: &[] }
     }
 
+    #[inline]
     pub fn read(reader: &mut Reader<'a>) -> Result<Self, Malformed> {
         let tag = match reader.byte()? {
             1 => Tag::Put,
@@ -75,6 +76,7 @@ impl<'a> Stored<'a> {
         out.extend_from_slice(&self.checksum.to_le_bytes());
     }
 
+    #[inline]
     pub fn decode(&self) -> Result<Op<'a>, Malformed> {
         let kind = match self.tag {
             Tag::Stub => OpKind::Move,

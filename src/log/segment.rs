@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Folder, Handle, Magic};
-use super::filter::Filter;
 use super::op::Totals;
 use super::{BucketRef, LogError, block};
+use crate::bloom::Filter;
 use crate::codec::{Malformed, Reader, put_varint};
 use crate::ids::OpId;
 
@@ -61,6 +61,7 @@ pub(super) struct Footer {
     pub meta: Meta,
     /// The first hash and the offset of each directory block. Equal hashes share a block.
     pub index: Vec<(u64, u64)>,
+    /// Of its buckets. It spares most directory reads for a bucket that the segment lacks.
     pub filter: Filter,
 }
 

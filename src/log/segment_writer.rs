@@ -6,14 +6,16 @@
 use super::LogError;
 use super::block::{self, Codec};
 use super::disk::{self, FORMAT};
-use super::filter::{self, Filter};
 use super::op::{Kill, Stored, Tag, Totals};
 use super::segment::{Entry, Extent, Footer, MAGIC, Meta, Segment};
+use crate::bloom::Filter;
 use crate::codec::{put_bytes, put_varint};
 use crate::ids::{OpId, random_bytes};
 
 const OUTPUT_BYTES: usize = 256 << 10;
 const INLINE_EXTENT_BYTES: usize = 64;
+/// A segment with more gets no filter, so memory stays bounded. Those come from merges, and are never many.
+const MAX_FILTERED_BUCKETS: usize = 100_000;
 
 /// Takes the file's bytes in order. Each piece ends where a block does.
 pub(super) type Output<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), LogError>;
@@ -173,7 +175,7 @@ impl<'a> SegmentWriter<'a> {
             return Ok(());
         }
         self.meta.first = self.meta.first.min(totals.first);
-        if self.members.len() <= filter::MAX_BUCKETS {
+        if self.members.len() <= MAX_FILTERED_BUCKETS {
             self.members.push(hash);
         }
 
@@ -214,8 +216,9 @@ impl<'a> SegmentWriter<'a> {
     pub fn finish(mut self) -> Result<(), LogError> {
         self.write_directory()?;
         let pointer = self.offset().to_le_bytes();
-        let footer =
-            Footer { meta: self.meta, index: std::mem::take(&mut self.index), filter: Filter::of(&self.members) };
+        let filter =
+            if self.members.len() > MAX_FILTERED_BUCKETS { Filter::default() } else { Filter::of(&self.members) };
+        let footer = Footer { meta: self.meta, index: std::mem::take(&mut self.index), filter };
         block::pack_record(&mut self.finished, &footer);
         block::pack_record(&mut self.finished, &pointer);
         self.flush()

@@ -17,13 +17,16 @@ use super::policy::{self, Shape};
 use super::segment::Segment;
 use super::segment_writer::SegmentWriter;
 use super::shared::State;
-use super::{BucketRef, FrameSeq, Log, LogError};
+use super::{BucketRef, FrameSeq, Log, LogError, chunks};
 use crate::ids::OpId;
 
 const SEAL_RETRY: Duration = Duration::from_secs(1);
 const MERGE_RETRY: Duration = Duration::from_secs(30);
 /// Syncing as we go keeps a commit's fsync from queueing behind a whole merged segment.
 const SYNC_EVERY_BYTES: u64 = 8 << 20;
+/// A merge waits for downloads for at most a second for this much input, so it keeps up under any load.
+const BYTES_PER_SECOND_GIVEN: f64 = 100e6;
+const GIVE_WAY_STEP: Duration = Duration::from_millis(25);
 
 pub(super) fn start(log: &Arc<Log>, threads: &mut Vec<JoinHandle<()>>) -> Result<(), LogError> {
     for (name, job) in [("log-seal", seal_forever as fn(&Log)), ("log-compact", merge_forever)] {
@@ -125,7 +128,7 @@ fn seal(log: &Log) -> Result<bool, LogError> {
         (state.shelf.through(), state.frozen.front().cloned())
     };
     let Some(frozen) = frozen else { return Ok(false) };
-    let (segment, ()) = write_segment(log, after, frozen.through, |out| match &*frozen.part.read() {
+    let (segment, ()) = write_segment(log, after, frozen.through, Duration::ZERO, |out| match &*frozen.part.read() {
         Body::Memory(memtable) => memtable.seal(after, out),
         Body::Sealed(_) => Err(LogError::damaged(&log.folder.path, "a memtable was sealed twice")),
     })?;
@@ -154,9 +157,11 @@ fn merge(log: &Log, quiet: bool) -> Result<bool, LogError> {
     let compaction = Compaction { earlier: &shelf.segments[..range.start], crowded_ops: log.options.crowded_ops };
     let compaction = (through <= horizon).then_some(compaction);
     let inputs = &shelf.segments[range];
-    let (segment, crowded) = write_segment(log, after, through, |out| merge::rewrite(inputs, compaction, out))?;
-    log.shelve(&segment, FrameSeq(0), |_| {})?;
     let before: u64 = inputs.iter().map(|input| input.bytes).sum();
+    let patience = Duration::from_secs_f64(before as f64 / BYTES_PER_SECOND_GIVEN);
+    let (segment, crowded) =
+        write_segment(log, after, through, patience, |out| merge::rewrite(inputs, compaction, out))?;
+    log.shelve(&segment, FrameSeq(0), |_| {})?;
     tracing::debug!(history = %log.header().history, segments = inputs.len(), before, after = segment.bytes, "compacted");
     report_crowded(log, crowded)?;
     Ok(true)
@@ -179,17 +184,39 @@ fn report_crowded(log: &Log, keys: Vec<String>) -> Result<(), LogError> {
     Ok(())
 }
 
+/// Pauses a job while clients download. The largest merge falls due at the first checkpoint, just when
+/// they all do, and a low priority does not keep it from the disk or the page cache.
+struct Courtesy {
+    patience: Duration,
+    activity: usize,
+}
+
+impl Courtesy {
+    /// Whether to pause for one [`GIVE_WAY_STEP`].
+    fn gives_way(&mut self, activity: usize) -> bool {
+        let is_busy = std::mem::replace(&mut self.activity, activity) != activity;
+        let left = self.patience.checked_sub(GIVE_WAY_STEP).filter(|_| is_busy);
+        self.patience = left.unwrap_or(self.patience);
+        left.is_some()
+    }
+}
+
 fn write_segment<T>(
     log: &Log,
     after: OpId,
     through: OpId,
+    patience: Duration,
     fill: impl FnOnce(&mut SegmentWriter) -> Result<T, LogError>,
 ) -> Result<(Arc<Segment>, T), LogError> {
     let number = log.next_segment.fetch_add(1, Ordering::Relaxed);
     let write = || {
         let file = log.folder.create(&Segment::name(number))?;
         let (mut end, mut synced) = (0, 0);
+        let mut courtesy = Courtesy { patience, activity: chunks::download_activity() };
         let mut output = |bytes: &[u8]| {
+            while !log.is_closed() && courtesy.gives_way(chunks::download_activity()) {
+                std::thread::sleep(GIVE_WAY_STEP);
+            }
             if log.is_closed() {
                 return Err(LogError::io("finish", &file.path, io::ErrorKind::Interrupted.into()));
             }
@@ -208,4 +235,16 @@ fn write_segment<T>(
         Ok((Segment::open(&log.folder, number, &log.damage)?, result))
     };
     write().inspect_err(|_| log.folder.discard(&Segment::name(number)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merge_gives_way_only_while_clients_download_and_not_for_ever() {
+        let mut courtesy = Courtesy { patience: GIVE_WAY_STEP * 3, activity: 0 };
+        let pauses = [0, 1, 2, 2, 3, 4, 5].map(|activity| courtesy.gives_way(activity));
+        assert_eq!(pauses, [false, true, true, false, true, false, false]);
+    }
 }

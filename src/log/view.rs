@@ -123,7 +123,7 @@ impl View {
         Run::drop_cleared(&mut runs, limit);
         runs.extend(self.recent.iter().map(|part| Run::Memory { part: part.clone(), hash, key: key.clone() }));
         Ok(Cursor {
-            walk: Walk::new(runs, after, limit)?,
+            walk: Walk::new(runs, after, limit)?.reading_ahead(),
             from_start: after == OpId(0),
             checksum: 0,
             last: OpId(0),

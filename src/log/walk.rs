@@ -1,16 +1,17 @@
 //! Goes through one bucket's stored ops across parts, and says of each PUT whether it is dead.
 //!
-//! Invariant: memory is one block of ops, plus one small block of kills for each part, whatever the
+//! Invariant: memory is a few blocks of ops, plus one small block of kills for each part, whatever the
 //! size of the bucket. Ops and kills both ascend by id, so the two are merged as they are read.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BinaryHeap;
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::LogError;
+use super::chunks::Chunks;
 use super::memtable::{Body, Part};
 use super::op::{Kill, Stored, Tag, Totals};
 use super::segment::{Entry, Extents, Segment, take};
@@ -19,6 +20,10 @@ use crate::ids::OpId;
 
 pub(super) const NO_LIMIT: OpId = OpId(u64::MAX);
 const MEMORY_READ_BYTES: usize = 64 << 10;
+
+pub(super) fn malformed_frame(error: Malformed) -> LogError {
+    LogError::damaged(Path::new("a frame"), error)
+}
 
 /// One bucket's share of one part.
 #[derive(Clone)]
@@ -39,22 +44,14 @@ impl Run {
         runs.drain(..runs.iter().rposition(clears).unwrap_or(0));
     }
 
-    fn malformed(&self, error: Malformed) -> LogError {
-        match self {
-            Run::Sealed(segment, _) => segment.malformed(error),
-            Run::Memory { .. } => LogError::damaged(Path::new("a frame"), error),
-        }
-    }
-
     /// The next stretch of ops that reaches past `after`.
-    fn read(&mut self, after: OpId, limit: OpId) -> Result<Option<Bytes>, LogError> {
+    pub fn read(&mut self, after: OpId, limit: OpId) -> Result<Option<Bytes>, LogError> {
         let (segment, entry) = match self {
             Run::Sealed(segment, entry) => return segment.next_extent(&mut entry.ops, after),
             Run::Memory { part, hash, key } => match &*part.clone().read() {
                 Body::Sealed(segment) => (segment.clone(), segment.entry(*hash, key)?),
                 Body::Memory(memtable) => {
-                    let ops =
-                        memtable.read(key, after, limit, MEMORY_READ_BYTES).map_err(|error| self.malformed(error))?;
+                    let ops = memtable.read(key, after, limit, MEMORY_READ_BYTES).map_err(malformed_frame)?;
                     return Ok((!ops.is_empty()).then(|| ops.into()));
                 }
             },
@@ -102,7 +99,7 @@ impl KillList {
             let kill = take(&mut self.unread, |reader| Kill::read(reader, self.base));
             let kill = match (kill, &self.rest) {
                 (Err(error), Some((segment, _))) => return Err(segment.malformed(error)),
-                (kill, _) => kill.map_err(|error| LogError::damaged(Path::new("a frame"), error))?,
+                (kill, _) => kill.map_err(malformed_frame)?,
             };
             self.base = kill.victim;
             if kill.victim > after && kill.by <= limit {
@@ -172,7 +169,7 @@ impl Step {
 
 /// The ops in `after + 1 ..= limit`.
 pub(super) struct Walk {
-    runs: VecDeque<Run>,
+    chunks: Chunks,
     kills: Kills,
     chunk: Bytes,
     read: usize,
@@ -183,24 +180,30 @@ pub(super) struct Walk {
 impl Walk {
     pub fn new(runs: Vec<Run>, after: OpId, limit: OpId) -> Result<Self, LogError> {
         let kills = Kills::new(&runs, after, limit)?;
-        Ok(Self { runs: runs.into(), kills, chunk: Bytes::new(), read: 0, after, limit })
+        Ok(Self { chunks: Chunks::new(runs), kills, chunk: Bytes::new(), read: 0, after, limit })
+    }
+
+    /// For a walk that somebody is waiting for.
+    pub fn reading_ahead(mut self) -> Self {
+        self.chunks.reads_ahead = true;
+        self
     }
 
     pub fn next(&mut self) -> Result<Option<Step>, LogError> {
-        while let Some(run) = self.runs.front_mut() {
+        loop {
             if self.read == self.chunk.len() {
-                let chunk = run.read(self.after, self.limit)?;
-                if chunk.is_none() {
-                    self.runs.pop_front();
-                }
-                (self.chunk, self.read) = (chunk.unwrap_or_default(), 0);
+                (self.chunk, self.read) = (Bytes::new(), 0);
+                let Some(chunk) = self.chunks.next(self.after, self.limit)? else { return Ok(None) };
+                self.chunk = chunk;
                 continue;
             }
             let mut reader = Reader(&self.chunk[self.read..]);
-            let Stored { tag, id, checksum, body } = Stored::read(&mut reader).map_err(|error| run.malformed(error))?;
+            let Stored { tag, id, checksum, body } =
+                Stored::read(&mut reader).map_err(|error| self.malformed(error))?;
             self.read = self.chunk.len() - reader.0.len();
             if id > self.limit {
-                self.runs.clear();
+                self.chunks.end();
+                self.read = self.chunk.len();
             } else if id > self.after {
                 self.after = id;
                 let mut dead = false;
@@ -211,7 +214,6 @@ impl Walk {
                 return Ok(Some(Step { tag, id, checksum, dead, body_len: body.len() }));
             }
         }
-        Ok(None)
     }
 
     /// The op that `next` has just returned.
@@ -225,7 +227,7 @@ impl Walk {
     }
 
     pub fn malformed(&self, error: Malformed) -> LogError {
-        self.runs.front().map_or_else(|| LogError::damaged(Path::new("a frame"), error), |run| run.malformed(error))
+        self.chunks.malformed(error)
     }
 }
 

@@ -200,3 +200,42 @@ fn the_inspector_shows_each_op_once_while_the_log_grows() {
     assert!(rows.into_iter().eq(0..180));
     assert!(last_checkpoint.unwrap().last_op() >= author.buckets["a"].last_op);
 }
+
+/// Some 1.5 MiB of one bucket: in several segments of full-sized blocks, and in memory.
+fn large_bucket() -> (TempDir, Writer, Author) {
+    let (dir, mut writer, mut author) =
+        new_log(Options { memtable_bytes: 400 << 10, background: false, ..Options::default() });
+    for round in 0..16 {
+        author.commit(&mut writer, "b", round * 900..round * 900 + 1000);
+    }
+    assert!(files(dir.path(), ".segment").len() >= 2);
+    (dir, writer, author)
+}
+
+#[test]
+fn stalled_readers_share_one_limit_for_reading_ahead_and_all_get_their_rows() {
+    let (_dir, writer, author) = large_bucket();
+    let view = writer.log().view().unwrap();
+    let mut readers = Vec::new();
+    for stall_after in 1..=60 {
+        let (mut device, mut cursor) = (Device::default(), view.cursor(BucketRef::data("b"), OpId(0)).unwrap());
+        (0..stall_after * 50).for_each(|_| assert!(device.take_one(&mut cursor)));
+        readers.push((device, cursor));
+        let (held, limit) = chunks::held_ahead();
+        assert!(held <= limit, "{held} bytes are held ahead");
+    }
+    for (number, (mut device, mut cursor)) in readers.into_iter().enumerate().step_by(7) {
+        while number % 2 == 0 && device.take_one(&mut cursor) {}
+        device.sync(&view, "b", &author.buckets["b"]);
+    }
+}
+
+#[test]
+fn damage_in_a_block_that_is_read_ahead_reaches_the_reader() {
+    let (dir, writer, _) = large_bucket();
+    let path = files(dir.path(), ".segment").remove(0);
+    flip_byte(&path, path.metadata().unwrap().len() / 2);
+    let mut cursor = writer.log().view().unwrap().cursor(BucketRef::data("b"), OpId(0)).unwrap();
+    let end = std::iter::repeat_with(|| cursor.next().map(|op| op.is_some())).find(|more| !matches!(more, Ok(true)));
+    assert!(matches!(end, Some(Err(LogError::Damaged { .. }))), "{end:?}");
+}
