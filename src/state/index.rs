@@ -94,7 +94,7 @@ impl RowIndex {
             Some(recent) => recent,
             None => {
                 self.merger.count_lookup();
-                stored = self.runs.rows.get(key.0.to_be_bytes()).map_err(failure)?;
+                stored = self.runs.get(key).map_err(failure)?;
                 stored.as_deref()
             }
         };

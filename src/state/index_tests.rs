@@ -131,3 +131,38 @@ fn an_index_without_its_journal_is_damaged() {
     std::fs::remove_file(dir.path().join("0.jnl")).unwrap();
     assert!(RowIndex::open(dir.path(), FrameSeq(2)).is_err_and(|error| error.is_damage()));
 }
+
+#[test]
+fn lookups_give_the_same_with_any_number_of_runs_filtered() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut random = fastrand::Rng::with_seed(5);
+    let keys: Vec<_> = (0..300).map(|_| RowKey(random.u128(..u128::MAX))).collect();
+    let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
+    let mut model = BTreeMap::new();
+    let check = |runs: &Runs, model: &BTreeMap<RowKey, Option<[u8; 1]>>| {
+        for key in &keys {
+            let expected = model.get(key).and_then(Option::as_ref).map(|value| &value[..]);
+            assert_eq!(runs.get(*key).unwrap().as_deref(), expected);
+        }
+    };
+    for round in 0..3 {
+        for frame in round * 5 + 1..=round * 5 + 5 {
+            for key in random.choose_multiple(&keys, 50) {
+                let value = random.bool().then_some([frame]);
+                index.set(*key, value.as_ref().map(|value| &value[..]));
+                model.insert(*key, value);
+            }
+            index.take_redo();
+            index.freeze().ingest(FrameSeq(frame.into())).unwrap();
+            index.run_ingested();
+        }
+        for _ in 0..5 {
+            check(&index.runs, &model);
+            assert!(index.runs.add_filter().unwrap());
+        }
+        assert!(!index.runs.add_filter().unwrap());
+        check(&index.runs, &model);
+        index.runs.rows.major_compact().unwrap();
+        check(&index.runs, &model);
+    }
+}

@@ -71,7 +71,11 @@ impl Overlay {
         let mut entries: Vec<_> =
             self.latest.iter().map(|&at| (key_at(&self.records, at).0.to_be_bytes(), at)).collect();
         entries.sort_unstable_by_key(|(key, _)| u128::from_be_bytes(*key));
-        entries.into_iter().map(|(key, at)| (key, self.value_at(at)))
+        // Each value is a cache miss. Found a few dozen at a time, the misses overlap.
+        let mut entries = entries.into_iter().map(|(key, at)| (key, self.value_at(at)));
+        std::iter::repeat_with(move || Vec::from_iter(entries.by_ref().take(48)))
+            .take_while(|few| !few.is_empty())
+            .flatten()
     }
 
     fn value_at(&self, at: usize) -> Option<&[u8]> {

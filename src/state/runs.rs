@@ -1,8 +1,11 @@
-//! Merges the row index's sorted runs once lookups have paid for it.
+//! Looks keys up in the row index's sorted runs, and merges those once lookups have paid for it.
 //!
 //! Keys are hashes, so every run overlaps every other: a lookup probes each, and a merge rewrites the
 //! whole index. A first copy makes many runs and hardly a lookup, so merging by their number alone
 //! would only slow it. fjall's own rule stays as a backstop, at [`BACKSTOP_RUNS`].
+//!
+//! fjall pages a run's filter through its cache, which makes a probe cost about a microsecond. So
+//! while there are lookups, each run gets a filter in memory, made from the keys in its file.
 //!
 //! Invariant: after a merge has failed, no run is added. The index must be opened again, which removes
 //! the merge's unfinished files, or rebuilt if it is damaged.
@@ -12,10 +15,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
-use fjall::{AbstractTree, Keyspace, SeqNo};
-use parking_lot::Mutex;
+use fjall::{AbstractTree, Keyspace, SeqNo, Slice};
+use lsm_tree::table::filter::standard_bloom;
+use lsm_tree::{Table, TableId};
+use parking_lot::{Mutex, RwLock};
 
 use super::StateError;
+use crate::bloom::Filter;
+use crate::ids::RowKey;
 
 const MIN_RUNS: usize = 12;
 pub const BACKSTOP_RUNS: u8 = 128;
@@ -24,16 +31,63 @@ const MAX_RUNS: usize = 200;
 /// Merging this much of the index is worth one probe in the way of replication.
 const BYTES_PER_PROBE: u64 = 400;
 const LOOKUPS_PER_REPORT: u64 = 4096;
+/// About how many filters in memory can be asked in the time of one probe.
+const FILTERS_PER_PROBE: u64 = 64;
+/// Their filters take 16 MiB.
+const MAX_FILTERED_KEYS: u64 = 12 << 20;
 
 #[derive(Clone)]
 pub struct Runs {
     pub rows: Keyspace,
+    /// Sorted by table.
+    filters: Arc<RwLock<Vec<(TableId, Filter)>>>,
     failed: Arc<Mutex<Option<fjall::Error>>>,
 }
 
 impl Runs {
     pub fn new(rows: Keyspace) -> Self {
-        Self { rows, failed: Arc::default() }
+        Self { rows, filters: Arc::default(), failed: Arc::default() }
+    }
+
+    /// Only runs hold rows, as nothing goes through fjall's memtable. They come newest first.
+    pub fn get(&self, key: RowKey) -> fjall::Result<Option<Slice>> {
+        let (key, version) = (key.0.to_be_bytes(), self.rows.tree.current_version());
+        let (ours, theirs) = (filter_hash(&key), standard_bloom::Builder::get_hash(&key));
+        // Each answer is a cache miss. Asked in a loop of their own, the misses overlap.
+        let (filters, mut denies) = (self.filters.read(), [false; MAX_RUNS]);
+        for (denies, (_, filter)) in denies.iter_mut().zip(&*filters) {
+            *denies = !filter.may_hold(ours);
+        }
+        let is_denied = |table: &Table| place_of(table, &filters).is_ok_and(|at| denies.get(at) == Some(&true));
+        for run in version.iter_levels().flat_map(|level| level.iter()) {
+            if !run.iter().all(is_denied)
+                && let Some(table) = run.get_for_key(&key)
+                && let Some(entry) = table.get(&key, SeqNo::MAX, theirs)?
+            {
+                return Ok((!entry.is_tombstone()).then_some(entry.value));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Drops the filters of runs that have gone, and makes one that is missing. Says whether it made one.
+    pub fn add_filter(&self) -> fjall::Result<bool> {
+        let version = self.rows.tree.current_version();
+        let tables = || version.l0().iter().flat_map(|run| run.iter());
+        let mut filters = self.filters.write();
+        filters.retain(|(id, _)| tables().any(|table| table.id() == *id));
+        let (with, without): (Vec<_>, Vec<_>) = tables().partition(|table| place_of(table, &filters).is_ok());
+        drop(filters);
+
+        let keys: u64 = with.iter().map(|table| table.metadata.item_count).sum();
+        let fits = |table: &&Table| keys + table.metadata.item_count <= MAX_FILTERED_KEYS;
+        let Some(table) = without.into_iter().find(fits) else { return Ok(false) };
+        let filter = filter_of(table)?;
+        let mut filters = self.filters.write();
+        if let Err(at) = place_of(table, &filters) {
+            filters.insert(at, (table.id(), filter));
+        }
+        Ok(true)
     }
 
     /// Returns when another run may be added.
@@ -57,8 +111,12 @@ impl Runs {
     fn merge_when_due(&self, reports: Receiver<()>) -> fjall::Result<()> {
         let mut probes = 0;
         while reports.recv().is_ok() {
-            let runs = self.rows.l0_table_count();
-            probes += runs as u64 * LOOKUPS_PER_REPORT;
+            if self.add_filter()? {
+                continue;
+            }
+            let (filtered, runs) = (self.filters.read().len() as u64, self.rows.l0_table_count());
+            let unfiltered = (runs as u64).saturating_sub(filtered);
+            probes += unfiltered * LOOKUPS_PER_REPORT + filtered * LOOKUPS_PER_REPORT / FILTERS_PER_PROBE;
             if runs >= MIN_RUNS && probes * BYTES_PER_PROBE >= self.rows.disk_space() {
                 probes = 0;
                 self.rows.major_compact()?;
@@ -67,6 +125,23 @@ impl Runs {
         }
         Ok(())
     }
+}
+
+fn place_of(table: &Table, filters: &[(TableId, Filter)]) -> Result<usize, usize> {
+    filters.binary_search_by_key(&table.id(), |(id, _)| *id)
+}
+
+fn filter_of(table: &Table) -> fjall::Result<Filter> {
+    let mut filter = Filter::with_room_for(table.metadata.item_count as usize);
+    for entry in table.scan()? {
+        filter.add(filter_hash(&entry?.key.user_key));
+    }
+    Ok(filter)
+}
+
+/// A key ends in a secret hash already.
+fn filter_hash(key: &[u8]) -> u64 {
+    key.last_chunk().map_or(0, |end| u64::from_be_bytes(*end))
 }
 
 /// Dropping it waits for a merge that is under way.
