@@ -29,7 +29,7 @@ const QUEUED_JOBS: usize = 4;
 type Job = Vec<Weak<Stretch>>;
 
 static HELD_AHEAD: AtomicUsize = AtomicUsize::new(0);
-static JOBS: AtomicUsize = AtomicUsize::new(0);
+static DOWNLOADED_STRETCHES: AtomicUsize = AtomicUsize::new(0);
 static HELPER: LazyLock<Option<SyncSender<Job>>> = LazyLock::new(|| {
     std::thread::available_parallelism().ok().filter(|cores| cores.get() > 1)?;
     let (sender, jobs) = sync_channel(QUEUED_JOBS);
@@ -37,18 +37,23 @@ static HELPER: LazyLock<Option<SyncSender<Job>>> = LazyLock::new(|| {
     Some(sender)
 });
 
-/// Changes all the time while a large download is under way in this process.
+/// Changes all the time while clients of this process download sealed ops.
 pub(super) fn download_activity() -> usize {
-    JOBS.load(Ordering::Relaxed)
+    DOWNLOADED_STRETCHES.load(Ordering::Relaxed)
 }
 
 fn unpack_ahead(jobs: Receiver<Job>) {
     for stretch in jobs.into_iter().flatten().filter_map(|stretch| stretch.upgrade()) {
         // Only this thread adds, so the sum cannot pass the limit between the check and the add.
-        if HELD_AHEAD.load(Ordering::Relaxed) + stretch.len() <= AHEAD_BYTES {
+        if HELD_AHEAD.load(Ordering::Relaxed) + weight(stretch.len()) <= AHEAD_BYTES {
             stretch.ahead.get_or_init(|| stretch.read().ok().map(Ahead::new));
         }
     }
+}
+
+/// A short stretch keeps in memory the whole block that it shares with other buckets.
+fn weight(len: usize) -> usize {
+    len.max(8 << 10)
 }
 
 /// Bytes that count towards [`HELD_AHEAD`].
@@ -56,14 +61,14 @@ struct Ahead(Bytes);
 
 impl Ahead {
     fn new(bytes: Bytes) -> Self {
-        HELD_AHEAD.fetch_add(bytes.len(), Ordering::Relaxed);
+        HELD_AHEAD.fetch_add(weight(bytes.len()), Ordering::Relaxed);
         Self(bytes)
     }
 }
 
 impl Drop for Ahead {
     fn drop(&mut self) {
-        HELD_AHEAD.fetch_sub(self.0.len(), Ordering::Relaxed);
+        HELD_AHEAD.fetch_sub(weight(self.0.len()), Ordering::Relaxed);
     }
 }
 
@@ -92,23 +97,24 @@ pub(super) struct Chunks {
     /// Comes before what is left of `runs`.
     planned: VecDeque<Arc<Stretch>>,
     runs: VecDeque<Run>,
-    pub reads_ahead: bool,
+    pub is_download: bool,
     /// Where the latest chunk is from, unless that is the first of `runs`.
     source: Option<Arc<Segment>>,
 }
 
 impl Chunks {
     pub fn new(runs: Vec<Run>) -> Self {
-        Self { planned: VecDeque::new(), runs: runs.into(), reads_ahead: false, source: None }
+        Self { planned: VecDeque::new(), runs: runs.into(), is_download: false, source: None }
     }
 
     /// The next stretch of ops that reaches past `after`.
     pub fn next(&mut self, after: OpId, limit: OpId) -> Result<Option<Bytes>, LogError> {
         loop {
-            if self.reads_ahead {
+            if self.is_download {
                 self.plan(after)?;
             }
             if let Some(stretch) = self.planned.pop_front() {
+                DOWNLOADED_STRETCHES.fetch_add(1, Ordering::Relaxed);
                 self.source = Some(stretch.segment.clone());
                 return stretch.take().map(Some);
             }
@@ -144,7 +150,6 @@ impl Chunks {
         if job.clone().map(|stretch| stretch.len()).sum::<usize>() >= HAND_OVER_BYTES
             && let Some(helper) = &*HELPER
         {
-            JOBS.fetch_add(1, Ordering::Relaxed);
             helper.try_send(job.map(Arc::downgrade).collect()).ok();
         }
         Ok(())

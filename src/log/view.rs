@@ -123,7 +123,7 @@ impl View {
         Run::drop_cleared(&mut runs, limit);
         runs.extend(self.recent.iter().map(|part| Run::Memory { part: part.clone(), hash, key: key.clone() }));
         Ok(Cursor {
-            walk: Walk::new(runs, after, limit)?.reading_ahead(),
+            walk: Walk::new(runs, after, limit)?,
             from_start: after == OpId(0),
             checksum: 0,
             last: OpId(0),
@@ -188,6 +188,12 @@ pub struct Cursor {
 }
 
 impl Cursor {
+    /// A client is waiting for it, so it reads ahead and merges give way to it.
+    pub fn for_download(mut self) -> Self {
+        self.walk.chunks.is_download = true;
+        self
+    }
+
     /// Passes at most `most` ops on the way to the next one. Says whether [`Self::next`] has none left to pass.
     pub fn approach(&mut self, most: usize) -> Result<bool, LogError> {
         for _ in 0..most {

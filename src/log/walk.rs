@@ -169,7 +169,7 @@ impl Step {
 
 /// The ops in `after + 1 ..= limit`.
 pub(super) struct Walk {
-    chunks: Chunks,
+    pub chunks: Chunks,
     kills: Kills,
     chunk: Bytes,
     read: usize,
@@ -181,12 +181,6 @@ impl Walk {
     pub fn new(runs: Vec<Run>, after: OpId, limit: OpId) -> Result<Self, LogError> {
         let kills = Kills::new(&runs, after, limit)?;
         Ok(Self { chunks: Chunks::new(runs), kills, chunk: Bytes::new(), read: 0, after, limit })
-    }
-
-    /// For a walk that somebody is waiting for.
-    pub fn reading_ahead(mut self) -> Self {
-        self.chunks.reads_ahead = true;
-        self
     }
 
     pub fn next(&mut self) -> Result<Option<Step>, LogError> {

@@ -202,7 +202,7 @@ impl Download {
 
         let cursor = match &mut self.cursor {
             Some(cursor) => cursor,
-            none => none.insert(self.view.cursor(bucket.stored(), bucket.after)?),
+            none => none.insert(self.view.cursor(bucket.stored(), bucket.after)?.for_download()),
         };
         if !cursor.approach(DEAD_OPS_AT_ONCE)? {
             return Ok(None);

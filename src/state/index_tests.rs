@@ -156,12 +156,14 @@ fn lookups_give_the_same_with_any_number_of_runs_filtered() {
             index.freeze().ingest(FrameSeq(frame.into())).unwrap();
             index.run_ingested();
         }
-        for _ in 0..5 {
-            check(&index.runs, &model);
-            assert!(index.runs.add_filter().unwrap());
-        }
-        assert!(!index.runs.add_filter().unwrap());
         check(&index.runs, &model);
+        let mut filters = 0;
+        while index.runs.add_filter().unwrap() {
+            filters += 1;
+            check(&index.runs, &model);
+        }
+        // fjall may have moved the very first run to its last level.
+        assert!((4..=5).contains(&filters), "{filters} filters");
         index.runs.rows.major_compact().unwrap();
         check(&index.runs, &model);
     }

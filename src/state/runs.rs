@@ -5,7 +5,7 @@
 //! would only slow it. fjall's own rule stays as a backstop, at [`BACKSTOP_RUNS`].
 //!
 //! fjall pages a run's filter through its cache, which makes a probe cost about a microsecond. So
-//! while there are lookups, each run gets a filter in memory, made from the keys in its file.
+//! while there are lookups, unmerged runs get filters in memory, made from the keys in their files.
 //!
 //! Invariant: after a merge has failed, no run is added. The index must be opened again, which removes
 //! the merge's unfinished files, or rebuilt if it is damaged.

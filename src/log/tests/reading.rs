@@ -218,15 +218,18 @@ fn stalled_readers_share_one_limit_for_reading_ahead_and_all_get_their_rows() {
     let view = writer.log().view().unwrap();
     let mut readers = Vec::new();
     for stall_after in 1..=60 {
-        let (mut device, mut cursor) = (Device::default(), view.cursor(BucketRef::data("b"), OpId(0)).unwrap());
+        let (mut device, mut cursor) =
+            (Device::default(), view.cursor(BucketRef::data("b"), OpId(0)).unwrap().for_download());
         (0..stall_after * 50).for_each(|_| assert!(device.take_one(&mut cursor)));
         readers.push((device, cursor));
         let (held, limit) = chunks::held_ahead();
         assert!(held <= limit, "{held} bytes are held ahead");
     }
-    for (number, (mut device, mut cursor)) in readers.into_iter().enumerate().step_by(7) {
-        while number % 2 == 0 && device.take_one(&mut cursor) {}
-        device.sync(&view, "b", &author.buckets["b"]);
+    let has_one_core = std::thread::available_parallelism().unwrap().get() == 1;
+    eventually("blocks that are read ahead", || has_one_core || chunks::held_ahead().0 > 0);
+    for (mut device, mut cursor) in readers {
+        while device.take_one(&mut cursor) {}
+        device.complete(&view, "b", &author.buckets["b"]);
     }
 }
 
@@ -235,7 +238,7 @@ fn damage_in_a_block_that_is_read_ahead_reaches_the_reader() {
     let (dir, writer, _) = large_bucket();
     let path = files(dir.path(), ".segment").remove(0);
     flip_byte(&path, path.metadata().unwrap().len() / 2);
-    let mut cursor = writer.log().view().unwrap().cursor(BucketRef::data("b"), OpId(0)).unwrap();
+    let mut cursor = writer.log().view().unwrap().cursor(BucketRef::data("b"), OpId(0)).unwrap().for_download();
     let end = std::iter::repeat_with(|| cursor.next().map(|op| op.is_some())).find(|more| !matches!(more, Ok(true)));
     assert!(matches!(end, Some(Err(LogError::Damaged { .. }))), "{end:?}");
 }
