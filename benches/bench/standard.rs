@@ -31,8 +31,7 @@ fn measure(rows: usize) -> Vec<Figure> {
     let single = rig.catch_up((1..=20_000).map(|first| update(first, 1)));
     let (latency, latency_floor) = (rig.latency(&mut [rig.connect("guest")], 200), rig.latency_floor());
     let peak = rig.peak_mib();
-    let (mut streams, per_client) = rig.crowd(1000);
-    let fan_out = rig.latency(&mut streams, 15);
+    let fan_out = rig.latency(&mut rig.crowd(1000).0, 15);
 
     let figure = |work, unit, ours: f64, floor: Option<f64>, target| Figure {
         work,
@@ -51,8 +50,15 @@ fn measure(rows: usize) -> Vec<Figure> {
         figure("commit to 1,000 clients", "ms", fan_out, Some(latency_floor), 80.0),
         figure("disk after the copy", "MiB", disk, Some(table), 1.0),
         figure("peak memory", "MiB", peak, None, 256.0),
-        figure("memory per idle client", "KiB", per_client, None, 20.0),
+        figure("memory per idle client", "KiB", kib_per_client(), None, 20.0),
     ]
+}
+
+/// In a process of its own, since after a copy clients fit into memory that has been freed.
+fn kib_per_client() -> f64 {
+    let mut rig = Rig::new(&tasks(1000, "n"), &[MY_TASKS]);
+    rig.start("guest");
+    rig.crowd(1000).1
 }
 
 /// Prints each figure's median over the runs, and returns whether every target is met.
