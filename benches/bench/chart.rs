@@ -12,7 +12,7 @@ pub fn draw(rows: usize, figures: &[Figure]) -> String {
         "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{height}' font-family='sans-serif' font-size='13'>\n\
          <rect width='100%' height='100%' fill='#fff'/>\n\
          <text x='12' y='24' font-weight='bold'>Each result as a share of its target, at {rows} rows. \
-         Shorter is better; × is times Postgres alone.</text>\n\
+         Shorter is better.</text>\n\
          <path d='M{line} 40V{}' stroke='#b3261e' stroke-dasharray='4 3'/>\n",
         height - 14
     );
