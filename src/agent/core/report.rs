@@ -9,7 +9,7 @@ use super::Core;
 use super::saved::Phase;
 use super::table::Table;
 use crate::ids::Position;
-use crate::telemetry::status::{AgentStatus, ErrorKind, Level, Problem, TableStatus};
+use crate::telemetry::status::{AgentStatus, Counters, ErrorKind, Level, Problem, TableStatus};
 
 /// A checkpoint, and when a report first saw it.
 pub type Sighting = Option<(Position, u64)>;
@@ -29,8 +29,20 @@ impl Core {
         }
         status.received_lsn = self.received;
         status.tables = self.tables.values().map(describe).collect();
+        self.count(&mut status.counters);
+    }
 
-        let (mut new, total) = (std::mem::take(&mut self.counters), &mut status.counters);
+    /// The part of [`Self::report`] that the open frame changes, which is cheap enough for every commit.
+    pub fn report_frame(&mut self, status: &mut AgentStatus) {
+        if self.tables.values().any(|table| table.dirty) || !self.removed_tables.is_empty() {
+            self.report(status);
+        } else {
+            self.count(&mut status.counters);
+        }
+    }
+
+    fn count(&mut self, total: &mut Counters) {
+        let mut new = std::mem::take(&mut self.counters);
         total.transactions += new.transactions;
         total.inserts += new.inserts;
         total.updates += new.updates;

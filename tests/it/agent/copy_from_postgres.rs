@@ -134,13 +134,12 @@ fn only_a_value_that_we_do_not_hold_is_read_again() {
     let client = SyncClient::connect(&service.url(), "u");
     client.wait_for_ids("t", &["1", "2"]);
 
-    for (update, rereads) in [("id = 1", 0), ("id = 2", 1), ("true", 1)] {
+    for (update, rereads) in [("id = 1", 0.0), ("id = 2", 1.0), ("true", 1.0)] {
         sql.run(&format!("UPDATE t SET n = n + 1 WHERE {update}"));
         let wanted = source_rows(&sql);
         client.wait("the update", |at| rows_of(at) == wanted);
         let updates: f64 = sql.value("SELECT sum(n) FROM t");
-        eventually_eq("the updates to be counted", updates, || service.metric("slotcar_rows_total", &["update"]));
-        let status = service.get("/api/slotcar/v1/status").token(ADMIN_TOKEN).send().data();
-        assert_eq!(status["versions"][0]["counters"]["rereads"], rereads, "after updating where {update}: {status}");
+        let counted = ["slotcar_rows_total", "slotcar_rereads_total"].map(|name| service.metric(name, &[]));
+        assert_eq!(counted, [updates, rereads], "after updating where {update}");
     }
 }

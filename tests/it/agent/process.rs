@@ -87,6 +87,20 @@ fn a_marker_without_a_valid_signature_changes_nothing() {
 }
 
 #[test]
+fn the_status_never_trails_what_a_client_has_seen() {
+    let source = source();
+    let (sql, service) = (source.sql(), Service::run(&source, ALL_OF_T).started());
+    let client = SyncClient::connect(&service.url(), "u");
+    for n in 0..20 {
+        client.wait("the update", |at| at.row("t", "1")["n"] == n);
+        let status = &service.get("/api/slotcar/v1/status").token(ADMIN_TOKEN).send().data()["versions"][0];
+        assert_eq!([&status["counters"]["snapshot_rows"], &status["counters"]["updates"]], [1, n]);
+        assert_eq!(status["tables"][0]["copying"], false);
+        sql.run("UPDATE t SET n = n + 1");
+    }
+}
+
+#[test]
 fn a_bucket_whose_oldest_row_never_changes_still_shrinks() {
     let source = source();
     let (sql, service) = (source.sql(), Service::run(&source, ALL_OF_T).started());

@@ -13,9 +13,8 @@ fn crowded(table: &str, key: &str) -> String {
     )
 }
 
-fn rereads(rig: &Rig) -> serde_json::Value {
-    rig.service.get("/api/slotcar/v1/status").token(ADMIN_TOKEN).send().data()["versions"][0]["counters"]["rereads"]
-        .take()
+fn rereads(rig: &Rig) -> usize {
+    rig.service.metric("slotcar_rereads_total", &[]) as usize
 }
 
 #[test]
@@ -27,7 +26,6 @@ fn one_reread_teaches_that_a_tables_short_values_are_toasted() {
         rig.sql.run(&format!("INSERT INTO t VALUES (0, {id}); UPDATE t SET n = 1 WHERE id = {id}"));
         rig.agrees("t", "v");
     }
-    eventually_eq("the changes to be counted", 8.0, || rig.service.metric("slotcar_rows_total", &[]));
     assert_eq!(rereads(&rig), 1);
 }
 
@@ -59,7 +57,7 @@ fn a_row_is_read_again_whatever_the_type_of_its_key() {
         rig.agrees(&format!("t{at}"), "n");
         rig.agrees(&format!("t{at}"), "v");
     }
-    eventually_eq("each row to be read again once", 2 * keys.len(), || rereads(&rig));
+    assert_eq!(rereads(&rig), 2 * keys.len());
 }
 
 #[test]
