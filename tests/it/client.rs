@@ -1,5 +1,6 @@
 //! `slotcar::client` and `slotcar sync` against the real service.
 
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -198,6 +199,30 @@ todos={"list":"work"}: 1 row
     assert!(sync(&["--stream", "todos=work"]).failure().contains("expected a JSON object"));
     assert!(sync(&["--url", &Port::reserve().url()]).failure().contains("check that slotcar is running"));
     assert!(service.cli(&["sync", "--token", "wrong"]).failure().contains("401"));
+}
+
+#[test]
+fn the_command_shows_a_terminal_how_far_a_download_is() {
+    let (service, pg) = todo_service();
+    pg.sql().run(
+        "INSERT INTO todos SELECT n, 'long', CASE WHEN n > 2000 THEN 'late' END FROM generate_series(1001, 3000) n",
+    );
+    let written = service.write_checkpoint("ann", sync::CLIENT_ID);
+    SyncClient::connect(&service.url(), "ann").wait("the insert", |at| at.write_checkpoint >= written);
+    let proxy = Proxy::to(service.port());
+    proxy.hold_at("late", 0);
+    let line = format!(
+        r#"stty cols 100 rows 30; exec {} sync --user ann --summary --stream 'todos={{"list":"long"}}' --url {}"#,
+        env!("CARGO_BIN_EXE_slotcar"),
+        proxy.url()
+    );
+    let (mut script, screen) = (Command::new("script"), service.path("screen"));
+    script.current_dir(service.path("")).env("TERM", "xterm").args(["-qfc", &line, "/dev/null"]);
+    let _terminal = Process::spawn(&mut script, &screen, Signal::TERM);
+    eventually("a bar", || read_log(&screen).contains(" of 2,000 ops"));
+    assert!(!read_log(&screen).contains("rows"));
+    proxy.heal();
+    eventually("the summary", || read_log(&screen).contains(r#"todos={"list":"long"}: 2000 rows"#));
 }
 
 #[test]

@@ -42,11 +42,13 @@ fn a_slot_that_was_invalidated_dropped_or_advanced_is_replaced_while_old_rows_ar
     let pg = Postgres::start();
     pg.sql().run(&format!("{TABLE} {PUBLISH_ALL}"));
     let mut rig = Rig::on(pg, &select_all(&["t"]), |service| service);
-    let cap = |sql: &Sql, size: &str| {
-        sql.run(&format!("ALTER SYSTEM SET max_slot_wal_keep_size = '{size}'"));
+    let alter_system = |sql: &Sql, change: &str| {
+        sql.run(&format!("ALTER SYSTEM {change}"));
         sql.run("SELECT pg_reload_conf()");
     };
-    for (id, harm) in ["invalidate", "drop", "advance"].into_iter().enumerate() {
+    let mut harms = vec!["max_slot_wal_keep_size = '1MB'", "drop", "advance"];
+    harms.extend((Postgres::version() >= 18).then_some("idle_replication_slot_timeout = '1s'"));
+    for (id, harm) in harms.into_iter().enumerate() {
         let before = rig.agrees("t", "v");
         let slot = rig.slot();
         rig.stop();
@@ -54,13 +56,13 @@ fn a_slot_that_was_invalidated_dropped_or_advanced_is_replaced_while_old_rows_ar
         match harm {
             "drop" => rig.sql.run(&format!("SELECT pg_drop_replication_slot('{slot}')")),
             "advance" => rig.sql.run(&format!("SELECT pg_replication_slot_advance('{slot}', pg_current_wal_lsn())")),
-            _ => {
-                cap(&rig.sql, "1MB");
+            limit => {
+                alter_system(&rig.sql, &format!("SET {limit}"));
                 eventually("the slot to be lost", || {
                     rig.sql.run("SELECT pg_logical_emit_message(true, 'filler', ''), pg_switch_wal(); CHECKPOINT");
                     rig.sql.is_true("SELECT wal_status = 'lost' FROM pg_replication_slots")
                 });
-                cap(&rig.sql, "-1");
+                alter_system(&rig.sql, "RESET ALL");
             }
         }
         // While this is open, no new slot can be made.

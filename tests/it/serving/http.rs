@@ -1,5 +1,3 @@
-use std::process::Command;
-
 use reqwest::Method;
 use serde_json::json;
 
@@ -147,9 +145,7 @@ fn the_port_can_be_served_over_tls() {
     let service = Service::run(&pg, RULES).config(json!({"slotcar": {"tls": tls}}));
     assert!(service.cli(&["run"]).failure().contains("port.crt"));
 
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout port.key -out port.crt";
-    Finished::run(Command::new("openssl").current_dir(service.path("")).args(request.split_whitespace())).success();
+    make_certificate(&service, "port");
     let service = service.started();
     let certificate = reqwest::Certificate::from_pem(&std::fs::read(service.path("port.crt")).unwrap()).unwrap();
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([certificate]).build().unwrap();

@@ -7,6 +7,8 @@ mod serve;
 mod websocket;
 mod wire;
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -47,6 +49,15 @@ fn add_big_notes(pg: &Postgres, numbers: std::ops::Range<u32>) {
     let (first, last) = (numbers.start, numbers.end - 1);
     pg.sql()
         .run(&format!("INSERT INTO notes SELECT n, 9, repeat('word ', 200) FROM generate_series({first}, {last}) n"));
+}
+
+/// Writes a self-signed `NAME.crt` for loopback, and `NAME.key`, into the service's folder.
+fn make_certificate(service: &Service, name: &str) {
+    let request = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN={name}
+         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE -keyout {name}.key -out {name}.crt"
+    );
+    Finished::run(Command::new("openssl").current_dir(service.path("")).args(request.split_whitespace())).success();
 }
 
 fn picking(teams: Value) -> Value {

@@ -35,6 +35,30 @@ fn servers_agree_and_none_takes_a_client_back_in_time_while_the_agent_is_down() 
 }
 
 #[test]
+fn a_server_tails_over_tls_only_an_agent_that_it_trusts() {
+    let pg = Postgres::start();
+    pg.sql().run(SCHEMA);
+    let tls = json!({"certificate": "port.crt", "private_key": "port.key"});
+    let agent = Service::agent(&pg, "blue", RULES).config(json!({"slotcar": {"tls": tls}}));
+    make_certificate(&agent, "port");
+    make_certificate(&agent, "other");
+    let agent = agent.started();
+    let trusting = |ca| {
+        let server = Service::serve(&[agent.url().replace("http:", "https:")]);
+        server.config(json!({"slotcar": {"tls": {"ca": agent.path(ca)}}})).started()
+    };
+    let (server, stranger) = (trusting("port.crt"), trusting("other.crt"));
+
+    let ann = SyncClient::connect(&server.url(), "ann");
+    ann.wait_for_ids("notes", &["a"]);
+    pg.sql().run("INSERT INTO notes VALUES ('c', 1, 'three')");
+    let target = server.write_checkpoint("ann", CLIENT_ID);
+    assert_eq!(ann.wait("the write checkpoint", |at| at.write_checkpoint >= target).ids("notes"), ["a", "c"]);
+    stranger.wait_for_log("certificate");
+    assert_eq!(stranger.get("/probes/readiness").send().status, 400);
+}
+
+#[test]
 fn a_server_needs_a_token_and_its_own_folder_and_is_not_ready_without_a_version() {
     let nobody = Port::reserve();
     let mut server = Service::serve(&[nobody.url()]).started();
