@@ -169,7 +169,7 @@ impl<'a> Session<'a> {
             self.disk.heartbeat_at_ms = self.core.heartbeat_at_ms();
             // While a sync is under way, commits gather in the open frame.
             if (self.core.is_urgent() || (ticked && self.core.has_unlogged())) && self.disk.is_idle() {
-                // First, so that whoever has seen the frame's rows finds them in the status.
+                // Counted first, or a client could hold this frame's rows a tick before the status shows them.
                 self.core.report_frame(&mut self.agent.reporter.status());
                 self.core.cut(self.disk)?;
             }

@@ -178,6 +178,7 @@ fn a_stream_that_failed_is_waited_for_again_after_a_restart_and_once_it_works() 
         assert_eq!(outcome(&handle), None);
         play(&client, &[checkpoint(9, &[]), complete()]);
         assert_eq!(outcome(&handle), Some(false));
+        handle.unsubscribe();
     }
 
     let (handle, client) = open();
@@ -185,8 +186,10 @@ fn a_stream_that_failed_is_waited_for_again_after_a_restart_and_once_it_works() 
     assert_eq!(outcome(&handle), None, "its row has not arrived");
     play(&client, &[checkpoint(19, &[("a", 1, 3)]), op("a", 10, "PUT", "x"), complete()]);
     assert_eq!(outcome(&handle), Some(true));
+    handle.unsubscribe();
 }
 
+/// No other test may drop a handle so: `tracing` would then cache that nobody listens for the warning.
 #[test]
 fn only_a_handle_dropped_without_unsubscribe_warns() {
     let log = tempfile::NamedTempFile::new().unwrap();

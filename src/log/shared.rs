@@ -226,6 +226,13 @@ impl Log {
         buckets.map(|bucket| (bucket.space, bucket.name.to_owned())).collect()
     }
 
+    /// Whether every op is in a segment.
+    #[cfg(test)]
+    pub fn is_sealed(&self) -> bool {
+        let state = self.state.lock();
+        state.shelf.through() >= state.durable.mark.last_op
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }

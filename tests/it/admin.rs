@@ -126,6 +126,7 @@ fn rules_deploy_over_http_and_a_refusal_changes_nothing() {
     let service = Service::run(&pg, &rules("SELECT id FROM todos")).started();
     let client = SyncClient::connect(&service.url(), "u1");
     client.wait_for_ids("todos", &["a"]);
+    service.wait_for_state("v1", "active");
     let send = |route: &str, query| {
         let request = service.post(&format!("/api/sync-rules/v1/{route}")).token(ADMIN_TOKEN);
         request.body("application/yaml", rules(query)).send()

@@ -185,7 +185,7 @@ fn a_damaged_copy_is_fetched_again_and_served_meanwhile() {
     let (door, dir) = (Door::open(), tempfile::tempdir().unwrap());
     let (mut history, proxy) = (History::start(&door, 1, 100), Proxy::to(door.port));
     let copy = log::log_dir(dir.path(), HistoryId(1));
-    eventually("the agent has sealed", || !files(history.dir.path(), ".segment").is_empty());
+    eventually("the agent has sealed", || history.writer.log().is_sealed());
     let start = || {
         let agents = Agents::new(&[proxy.url()], Secret::new(TOKEN), None, brisk()).unwrap();
         Server::start_with(dir.path(), agents, Options::tiny())

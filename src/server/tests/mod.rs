@@ -160,6 +160,7 @@ async fn clients_move_in_turn_and_see_nothing_new_before_theirs_unless_a_write_c
 
     let (before, mut green) = (Instant::now(), notes(&rig, 2));
     green.activate(11);
+    rig.serves(2, 11).await;
     green.put("notes", "c", 1, "three").wake("7").commit(12);
     rig.serves(2, 12).await;
     let mut turns = BTreeSet::new();

@@ -87,7 +87,7 @@ fn a_marker_without_a_valid_signature_changes_nothing() {
 }
 
 #[test]
-fn the_status_never_trails_what_a_client_has_seen() {
+fn a_commit_is_counted_before_a_client_sees_it() {
     let source = source();
     let (sql, service) = (source.sql(), Service::run(&source, ALL_OF_T).started());
     let client = SyncClient::connect(&service.url(), "u");
