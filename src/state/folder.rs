@@ -126,6 +126,20 @@ fn size_of_tree(dir: &Path) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::state::{RecoveryPoint, remnants};
+
+    /// As when the process is killed while it replaces the catalog.
+    #[test]
+    fn a_folder_that_lacks_any_of_its_files_opens() {
+        let whole = tempfile::tempdir().unwrap();
+        let folder = Folder::open(whole.path()).unwrap();
+        let point = RecoveryPoint { frame: 1, state: "x".repeat(1 << 20) };
+        folder.catalog.put_recovery_point(HistoryId(1), &point).unwrap();
+        for (lacking, dir) in remnants(whole.path()) {
+            let opened = Folder::open(dir.path()).and_then(|folder| folder.catalog.deployment());
+            assert!(opened.is_ok(), "without {lacking:?}: {:?}", opened.err());
+        }
+    }
 
     #[test]
     fn a_newer_format_is_refused_by_name() {

@@ -220,11 +220,12 @@ fn options() -> KeyspaceCreateOptions {
         .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(BACKSTOP_RUNS)))
 }
 
+/// When one of its marker files is gone, fjall tries to start afresh and fails on the files that are left.
 fn failure(error: fjall::Error) -> StateError {
-    use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    use std::io::ErrorKind::{AlreadyExists, InvalidData, NotFound, UnexpectedEof};
     match error {
         fjall::Error::Io(source) | fjall::Error::Storage(fjall::LsmError::Io(source))
-            if !matches!(source.kind(), NotFound | UnexpectedEof | InvalidData) =>
+            if !matches!(source.kind(), NotFound | AlreadyExists | UnexpectedEof | InvalidData) =>
         {
             StateError::Io { what: WHAT, source }
         }

@@ -132,6 +132,19 @@ fn an_index_without_its_journal_is_damaged() {
     assert!(RowIndex::open(dir.path(), FrameSeq(2)).is_err_and(|error| error.is_damage()));
 }
 
+/// As when the process is killed while it deletes the index.
+#[test]
+fn an_index_that_lacks_any_of_its_files_is_whole_or_damaged() {
+    let whole = tempfile::tempdir().unwrap();
+    add_runs(&mut RowIndex::open(whole.path(), FrameSeq(0)).unwrap(), 1..=2).unwrap();
+    for (lacking, dir) in crate::state::remnants(whole.path()) {
+        match RowIndex::open(dir.path(), FrameSeq(2)) {
+            Ok(index) => assert_eq!(rest_of(&index, &mut index.scan(ALL)), after_run(2), "without {lacking:?}"),
+            Err(error) => assert!(error.is_damage(), "without {lacking:?}: {error}"),
+        }
+    }
+}
+
 #[test]
 fn lookups_give_the_same_with_any_number_of_runs_filtered() {
     let dir = tempfile::tempdir().unwrap();

@@ -62,3 +62,27 @@ impl From<Malformed> for StateError {
         Self::damaged("the row index", error)
     }
 }
+
+/// Copies of a folder that lack each one of its entries, and then random sets of them.
+#[cfg(test)]
+fn remnants(whole: &std::path::Path) -> impl Iterator<Item = (Vec<PathBuf>, tempfile::TempDir)> {
+    let (mut entries, mut unread) = (Vec::new(), vec![PathBuf::new()]);
+    while let Some(dir) = unread.pop() {
+        for entry in std::fs::read_dir(whole.join(&dir)).unwrap() {
+            entries.push(dir.join(entry.unwrap().file_name()));
+            unread.extend(entries.last().filter(|path| whole.join(path).is_dir()).cloned());
+        }
+    }
+    entries.sort();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut sets: Vec<_> = entries.iter().map(|entry| vec![entry.clone()]).collect();
+    sets.extend((0..entries.len()).map(|_| entries.iter().filter(|_| random.u8(..4) == 0).cloned().collect()));
+    sets.into_iter().map(move |lacking| {
+        let copy = tempfile::tempdir().unwrap();
+        for entry in entries.iter().filter(|entry| !lacking.iter().any(|gone| entry.starts_with(gone))) {
+            let (from, to) = (whole.join(entry), copy.path().join(entry));
+            if from.is_dir() { std::fs::create_dir(to) } else { std::fs::copy(from, to).map(drop) }.unwrap();
+        }
+        (lacking, copy)
+    })
+}
