@@ -28,12 +28,18 @@ impl Filter {
         }
     }
 
+    pub fn into_words(self) -> Vec<u64> {
+        self.0
+    }
+
     pub fn may_hold(&self, hash: u64) -> bool {
         place(hash, self.0.len()).is_none_or(|(word, bits)| self.0[word] & bits == bits)
     }
 }
 
-fn place(hash: u64, words: usize) -> Option<(usize, u64)> {
+/// Which of a filter's words stands for the hash, and which of its bits.
+#[inline]
+pub fn place(hash: u64, words: usize) -> Option<(usize, u64)> {
     let bits = [0, 6, 12, 18].iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
     Some((((hash >> 32) as usize).checked_rem(words)?, bits))
 }

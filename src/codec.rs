@@ -34,6 +34,7 @@ impl<'a> Reader<'a> {
         self.0.split_off(..count).ok_or(Malformed)
     }
 
+    #[inline]
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (head, rest) = self.0.split_first_chunk().ok_or(Malformed)?;
         self.0 = rest;

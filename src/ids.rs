@@ -142,7 +142,7 @@ impl BadId {
 /// Bytes from the system's secure generator.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the system's random generator failed");
+    getrandom::fill(&mut bytes).expect("the system's random generator failed");
     bytes
 }
 

@@ -7,6 +7,7 @@ mod admin;
 mod agent;
 mod audit;
 mod bloom;
+mod bytemask;
 mod cli;
 pub mod client;
 mod codec;

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use crate::bytemask;
+
 /// A value in SQLite's type system. Text borrows from the source row where it can.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Value<'a> {
@@ -37,10 +39,10 @@ pub struct ValueOptions {
 /// Appends `text` as a JSON string, escaping only what JSON requires.
 pub fn write_json_string(out: &mut String, text: &str) {
     out.push('"');
-    let mut rest = text;
-    while let Some(at) = first_to_escape(rest.as_bytes()) {
-        out.push_str(&rest[..at]);
-        match rest.as_bytes()[at] {
+    let mut done = 0;
+    for at in bytemask::positions(text.as_bytes(), bytemask::is_json_special) {
+        out.push_str(&text[done..at]);
+        match text.as_bytes()[at] {
             b'"' => out.push_str("\\\""),
             b'\\' => out.push_str("\\\\"),
             b'\n' => out.push_str("\\n"),
@@ -53,26 +55,10 @@ pub fn write_json_string(out: &mut String, text: &str) {
                 out.push(char::from(b"0123456789abcdef"[usize::from(control & 0xf)]));
             }
         }
-        rest = &rest[at + 1..];
+        done = at + 1;
     }
-    out.push_str(rest);
+    out.push_str(&text[done..]);
     out.push('"');
-}
-
-/// Tests eight bytes at a time. A borrow can only flag bytes above the first true match.
-fn first_to_escape(bytes: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::MAX / 0xff;
-    let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES << 7);
-    let (words, tail) = bytes.as_chunks::<8>();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let found = below(word, 0x20) | below(word ^ (ONES * 0x22), 1) | below(word ^ (ONES * 0x5c), 1);
-        if found != 0 {
-            return Some(index * 8 + found.trailing_zeros() as usize / 8);
-        }
-    }
-    let at = tail.iter().position(|&b| b < 0x20 || b == b'"' || b == b'\\')?;
-    Some(words.len() * 8 + at)
 }
 
 /// Appends a real as JavaScript prints it, with `.0` where that would read as an integer.

@@ -4,37 +4,43 @@
 //! layer that they are the redo for, then the recovery point past that layer. Only then may the log
 //! let the frames go.
 //!
-//! The core's thread only fills frames. One thread writes and syncs them, so that commits group
-//! behind a slow sync, and another feeds the index.
+//! The core's thread only fills frames. [`super::disk_threads`] do the writing.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
-use std::thread::JoinHandle;
-use std::time::Instant;
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc::{Receiver, channel, sync_channel};
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::core::{Delta, Progress, Saved, Store, Ticket};
-use super::fork::export::{Export, Exports, Head};
+use super::disk_threads::{Appender, Flush, Flusher, Frame, LayerEnd, QUEUED_FRAMES, Worker};
+use super::entries::Entries;
+use super::fork::export::Exports;
 use super::reporter::Reporter;
 use crate::ids::{ClientHash, Position, RowKey};
-use crate::log::{Batch, BucketRef, FrameSeq, Header, Log, NewOp, Snapshot, Writer};
+use crate::log::{Batch, BucketRef, FrameSeq, Header, Log, NewOp, Writer};
 use crate::rules::Rules;
-use crate::state::{Folder, HistoryRecord, NewLayer, RecoveryPoint, RowIndex, Scan, StateError};
-use crate::telemetry::metrics;
+use crate::state::{Folder, HistoryRecord, RecoveryPoint, RowIndex, Scan, StateError};
 
 const FRAME_BYTES: usize = 1 << 20;
-const QUEUED_FRAMES: usize = 3;
+/// Nobody reads a first copy before it ends, so its ops gather into frames that become segments at once. That
+/// spares writing them twice. A crash loses the one that is gathering, and the one that is being written.
+const GATHERED_BYTES: usize = 28 << 20;
+/// Only after this much, so that a copy which is often cut short still gets on.
+const GATHER_AFTER: usize = 8 << 20;
+const GATHER_FOR: Duration = Duration::from_millis(500);
+/// Less goes by way of the memtable, or a slow copy would leave many small segments.
+const SEAL_FROM: usize = 12 << 20;
 /// A frame that would take those not yet written past this waits for them, however few they are.
 const UNWRITTEN_BYTES: usize = 8 << 20;
 /// The most log that a restart has to replay, in full overlays. A frame counts as at least `FRAME_WEIGHT`.
 const REDO_OVERLAYS: usize = 5;
-/// The same in bytes at the end of the first copy, after which the log may stay quiet for long.
+/// The same in bytes at the end of a copy, after which the log may stay quiet for long.
 const REDO_AFTER_COPY: usize = 4 << 20;
 const FRAME_WEIGHT: usize = 512;
 
@@ -46,42 +52,24 @@ pub struct Durable {
     pub heartbeat_at_ms: Option<u64>,
 }
 
-struct Frame {
-    batch: Batch,
-    private: Vec<u8>,
-    then: Durable,
-    flush: Option<Flush>,
-}
-
-struct Flush {
-    layer: NewLayer,
-    point: RecoveryPoint,
-    /// A fork wants the state as of this layer. The log's thread adds its part.
-    export: Option<(Ticket, Saved)>,
-    log: Option<Snapshot>,
-}
-
-/// A thread that takes work from a queue until that closes or something fails.
-struct Worker<T> {
-    queue: Option<SyncSender<T>>,
-    thread: Option<JoinHandle<Result<(), StateError>>>,
-}
-
 pub struct Disk {
     // Dropped in this order, so that the writer's last layer is still ingested.
     writer: Worker<Frame>,
     flusher: Worker<Flush>,
-    index: RowIndex,
+    entries: Entries,
     log: Arc<Log>,
     /// In the groups that the log was written with.
     rules: Arc<Rules>,
     batch: Batch,
+    last_cut: Instant,
     export: Option<Ticket>,
     /// Gives back the batch of each frame that has been written.
     written: Receiver<Batch>,
     /// As of the last frame that was cut.
     saved: Saved,
     frames_cut: u64,
+    /// In the frames that were cut since it was opened.
+    cut_bytes: usize,
     /// The sizes of the frames that the log's thread has yet to write, oldest first.
     unwritten: VecDeque<usize>,
     redo_bytes: usize,
@@ -139,42 +127,29 @@ impl Disk {
 
         let released = Arc::new(AtomicU64::new(frame));
         let (report_ingested, ingested) = sync_channel(1);
-        let (folder, reached) = (folder.clone(), released.clone());
-        let flusher = Worker::spawn("index", 1, move |flushes: Receiver<Flush>| {
-            for Flush { layer, point, export, log } in flushes {
-                layer.ingest(FrameSeq(point.frame))?;
-                folder.metadata.put_recovery_point(id, &point)?;
-                reached.store(point.frame, Ordering::Release);
-                if let Some(((ticket, saved), log)) = export.zip(log) {
-                    let known_columns = folder.metadata.known_columns()?.into_iter().collect();
-                    let head = Head { saved, secret, segments: log.segments(), known_columns };
-                    exports.keep(ticket, Export { head, log, index: layer.entries() });
-                }
-                drop(layer);
-                report_ingested.send(()).ok();
-            }
-            Ok(())
-        })?;
+        let flusher =
+            Flusher { folder: folder.clone(), id, secret, exports, released: released.clone(), report_ingested };
 
         let log = writer.log();
         let start = Durable { frame: frames_cut, progress: saved.progress.clone(), heartbeat_at_ms: None };
         let (publish, durable) = watch::channel(start);
         // It holds no more than `unwritten` lists.
         let (give_back, written) = channel();
-        let flushes = flusher.queue.clone();
-        let appender = Appender { writer, released, flushes, publish, give_back };
+        let appender = Appender { writer, released, publish, give_back };
         Ok(Some(Self {
             writer: Worker::spawn("log", QUEUED_FRAMES, move |frames| appender.run(&frames))?,
-            flusher,
-            index,
+            flusher: Worker::spawn("index", 1, move |flushes| flusher.run(flushes))?,
+            entries: Entries::new(index)?,
             log,
             rules,
             batch: Batch::default(),
+            last_cut: Instant::now(),
             export: None,
             written,
             unwritten: VecDeque::new(),
             saved,
             frames_cut,
+            cut_bytes: 0,
             redo_bytes,
             ingested,
             flushing: false,
@@ -223,6 +198,17 @@ impl Disk {
         self.durable.borrow().frame == self.frames_cut
     }
 
+    /// Whether a frame that is not full should be cut now.
+    pub fn wants_frame(&self) -> bool {
+        self.is_idle() && !(self.gathers() && self.batch.can_seal() && self.last_cut.elapsed() < GATHER_FOR)
+    }
+
+    fn gathers(&self) -> bool {
+        let progress = &self.saved.progress;
+        let is_first_copy = !progress.snapshot_done && progress.checkpoint.is_none();
+        is_first_copy && self.cut_bytes >= GATHER_AFTER && self.log.header().additions.lineage.is_some()
+    }
+
     /// Waits until a frame of this size may be queued. Returns an empty batch.
     fn make_room(&mut self, bytes: usize) -> Result<Batch, StateError> {
         let mut spare = None;
@@ -240,11 +226,11 @@ impl Disk {
     /// Frees the overlay of a layer that has been ingested. With `wait`, blocks until it has.
     pub fn collect_layer(&mut self, wait: bool) -> Result<(), StateError> {
         use std::sync::mpsc::RecvTimeoutError::{Disconnected, Timeout};
-        let patience = std::time::Duration::from_millis(if wait { 100 } else { 0 });
+        let patience = Duration::from_millis(if wait { 100 } else { 0 });
         while self.flushing {
             match self.ingested.recv_timeout(patience) {
                 Ok(()) => {
-                    self.index.layer_ingested();
+                    self.entries.index.layer_ingested();
                     self.flushing = false;
                 }
                 Err(Disconnected) => return Err(self.flusher.failure()),
@@ -261,15 +247,15 @@ impl Store for Disk {
     type Scan = Scan;
 
     fn get(&self, key: RowKey, value: &mut Vec<u8>) -> Result<(), StateError> {
-        self.index.get(key, value).map(drop)
+        self.entries.get(key, value)
     }
 
     fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
-        self.index.set(key, value);
+        self.entries.set(key, value);
     }
 
     fn scan(&self, range: Range<RowKey>) -> Scan {
-        self.index.scan(range)
+        self.entries.index.scan(range)
     }
 
     /// A scan of a large table is the one long step of the core, so it shows life and heeds a shutdown.
@@ -281,7 +267,7 @@ impl Store for Disk {
                 return Err(StateError::io("the row index")(std::io::ErrorKind::Interrupted.into()));
             }
         }
-        self.index.next(scan, value)
+        self.entries.next(scan, value)
     }
 
     fn push(&mut self, bucket: BucketRef<'_>, op: NewOp<'_>) {
@@ -305,110 +291,52 @@ impl Store for Disk {
     }
 
     fn is_full(&self) -> bool {
-        self.batch.bytes() + self.index.redo_bytes() >= FRAME_BYTES
+        self.batch.bytes() + self.entries.index.redo_bytes()
+            >= if self.gathers() { GATHERED_BYTES } else { FRAME_BYTES }
     }
 
     fn cut(&mut self, delta: Delta) -> Result<(), StateError> {
         let mut private = delta.encode();
-        private.extend_from_slice(self.index.take_redo());
+        private.extend_from_slice(self.entries.index.take_redo());
         let copy_ended = delta.progress.snapshot_done && !self.saved.progress.snapshot_done;
+        let (is_first_copy, gathers) = (self.saved.progress.checkpoint.is_none(), self.gathers());
         if copy_ended {
-            self.index.end_copy(self.saved.progress.checkpoint.is_some());
+            self.entries.index.end_copy(!is_first_copy);
         }
         self.saved.apply(delta);
         self.frames_cut += 1;
-        self.redo_bytes += private.len() + self.batch.bytes() + FRAME_WEIGHT;
+        let bytes = private.len() + self.batch.bytes();
+        self.cut_bytes = self.cut_bytes.saturating_add(bytes);
+        let clears_frames = copy_ended && is_first_copy && self.cut_bytes >= REDO_AFTER_COPY;
+        let is_segment = gathers && self.batch.can_seal() && (clears_frames || bytes >= SEAL_FROM);
+        self.redo_bytes += FRAME_WEIGHT + if is_segment { private.len() } else { bytes };
 
-        let must_flush = self.export.is_some() || self.index.overlay_bytes() >= self.index.overlay_limit();
+        let index = &self.entries.index;
+        let must_flush = clears_frames || self.export.is_some() || index.overlay_bytes() >= index.overlay_limit();
         self.collect_layer(must_flush)?;
-        let redo_limit = if copy_ended { REDO_AFTER_COPY } else { REDO_OVERLAYS * self.index.overlay_limit() };
-        let flush = (!self.flushing && (must_flush || self.redo_bytes >= redo_limit)).then(|| {
+        let redo_limit = if copy_ended { REDO_AFTER_COPY } else { REDO_OVERLAYS * self.entries.index.overlay_limit() };
+        let mut ends_layer = None;
+        if !self.flushing && (must_flush || self.redo_bytes >= redo_limit) {
             (self.flushing, self.redo_bytes) = (true, 0);
             let point = RecoveryPoint { frame: self.frames_cut, state: self.saved.encode() };
             let export = self.export.take().map(|ticket| (ticket, self.saved.clone()));
-            Flush { layer: self.index.freeze(), point, export, log: None }
-        });
+            let (tell, on_disk) = channel();
+            ends_layer = Some(LayerEnd { tell, is_exported: export.is_some(), clears_frames });
+            self.flusher.send(Flush { layer: self.entries.index.freeze(), point, export, on_disk })?;
+        }
 
-        let bytes = private.len() + self.batch.bytes();
         let spare = self.make_room(bytes)?;
         let batch = std::mem::replace(&mut self.batch, spare);
         let progress = self.saved.progress.clone();
         let then = Durable { frame: self.frames_cut, progress, heartbeat_at_ms: self.heartbeat_at_ms };
         self.unwritten.push_back(bytes);
-        self.writer.send(Frame { batch, private, then, flush })?;
+        self.writer.send(Frame { batch, private, is_segment, then, ends_layer })?;
+        self.last_cut = Instant::now();
         // Nor is the next frame made while a huge one is being written.
-        if bytes > UNWRITTEN_BYTES { self.make_room(0).map(drop) } else { Ok(()) }
-    }
-}
-
-struct Appender {
-    writer: Writer,
-    /// The frame of the recovery point.
-    released: Arc<AtomicU64>,
-    flushes: Option<SyncSender<Flush>>,
-    publish: watch::Sender<Durable>,
-    give_back: Sender<Batch>,
-}
-
-impl Appender {
-    fn run(mut self, frames: &Receiver<Frame>) -> Result<(), StateError> {
-        let version = self.writer.log().header().name.clone();
-        while let Ok(first) = frames.recv() {
-            let began = Instant::now();
-            let (mut durable, mut flush) = (first.then.clone(), None);
-            for mut frame in std::iter::once(first).chain(frames.try_iter().take(2 * QUEUED_FRAMES)) {
-                self.writer.append(&mut frame.batch, &frame.private)?;
-                if let Some(flush) = frame.flush.as_mut().filter(|flush| flush.export.is_some()) {
-                    flush.log = Some(self.writer.snapshot()?);
-                }
-                drop(frame.private);
-                self.give_back.send(frame.batch).ok();
-                (durable, flush) = (frame.then, frame.flush.or(flush));
-            }
-            self.writer.sync()?;
-            self.publish.send_replace(durable);
-            metrics::observe_commit(&version, began.elapsed());
-            if let Some((flushes, flush)) = self.flushes.as_ref().zip(flush) {
-                // If that thread has failed, `collect_layer` reports it.
-                flushes.send(flush).ok();
-            }
-            self.writer.release(FrameSeq(self.released.load(Ordering::Acquire)));
-        }
-        Ok(())
-    }
-}
-
-impl<T: Send + 'static> Worker<T> {
-    fn spawn(
-        name: &str,
-        depth: usize,
-        work: impl FnOnce(Receiver<T>) -> Result<(), StateError> + Send + 'static,
-    ) -> Result<Self, StateError> {
-        let (queue, jobs) = sync_channel(depth);
-        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(jobs));
-        Ok(Self { queue: Some(queue), thread: Some(thread.map_err(StateError::io("a new thread"))?) })
-    }
-
-    fn send(&mut self, job: T) -> Result<(), StateError> {
-        match self.queue.as_ref().map(|queue| queue.send(job)) {
-            Some(Ok(())) => Ok(()),
-            _ => Err(self.failure()),
-        }
-    }
-
-    /// Why the thread has ended.
-    fn failure(&mut self) -> StateError {
-        self.queue = None;
-        let error = self.thread.take().and_then(|thread| thread.join().ok()?.err());
-        error.unwrap_or_else(|| StateError::io("the storage folder")(std::io::Error::other("its writer has stopped")))
-    }
-}
-
-impl<T> Drop for Worker<T> {
-    fn drop(&mut self) {
-        self.queue = None;
-        if let Some(Ok(Err(error))) = self.thread.take().map(JoinHandle::join) {
-            tracing::warn!("while closing a history: {error}");
+        if bytes > UNWRITTEN_BYTES + if is_segment { GATHERED_BYTES } else { 0 } {
+            self.make_room(0).map(drop)
+        } else {
+            Ok(())
         }
     }
 }

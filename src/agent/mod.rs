@@ -8,6 +8,8 @@ mod attach;
 mod control;
 pub(crate) mod core;
 mod disk;
+mod disk_threads;
+mod entries;
 mod fork;
 mod holdings;
 mod host;

@@ -8,7 +8,7 @@ use postgres_protocol::escape::escape_identifier;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::sleep;
 
-use super::core::{Event, Read, Reading, TableEpoch};
+use super::core::{ChunkRead, Event, Read, Reading, TableEpoch};
 use super::host::Host;
 use super::reporter::{Reporter, Topic};
 use crate::postgres::copy::{self, Layout, Locked};
@@ -133,9 +133,10 @@ impl Job<'_> {
             };
             Ok(match read {
                 Read::Measure => (Reading::Measured { end: table.end }, Some(table.release().await?)),
-                Read::Chunk(range) => {
-                    let (chunk, connection) = table.chunk(range.clone(), 2 * chunk_bytes).await?;
-                    (Reading::Chunk(chunk), connection)
+                Read::Chunk(ChunkRead { range, shares, is_wide }) => {
+                    let max_bytes = 2 * chunk_bytes * shares / ChunkRead::SHARES;
+                    let (chunk, connection) = table.chunk(range.clone(), max_bytes, *is_wide).await?;
+                    (chunk.map_or_else(|| Reading::TooWide(range.clone()), Reading::Chunk), connection)
                 }
                 Read::Again { keys, .. } => {
                     let (reread, connection) = table.by_keys(keys, 2 * chunk_bytes).await?;

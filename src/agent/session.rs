@@ -41,7 +41,6 @@ const POLL_GRACE: Duration = Duration::from_secs(2);
 const SLOW_DISK: Duration = Duration::from_secs(3);
 /// How long a leader that is stopping goes on for a spare to take over.
 const HANDOVER: Duration = Duration::from_secs(5);
-const PAGE_BYTES: u64 = 8192;
 
 pub fn run(agent: &mut Agent, link: Link) -> StopReason {
     let opened = agent.history.as_mut().and_then(|history| Some((history.record.clone(), history.disk.take()?)));
@@ -128,7 +127,7 @@ impl<'a> Session<'a> {
             keys: host.keys.clone(),
             secret: record.secret,
             max_row_bytes: config.max_row_bytes,
-            chunk_span: (config.copy_chunk_bytes / PAGE_BYTES).max(1) * Chunk::PAGE,
+            chunk_span: (config.copy_chunk_bytes / Chunk::PAGE_BYTES).max(1) * Chunk::PAGE,
             chunks_in_flight: config.copy_workers + 1,
             rollback_window_ms: config.rollback_window.as_millis().try_into().unwrap_or(u64::MAX),
             known_columns: host.folder.metadata.known_columns()?,
@@ -193,7 +192,7 @@ impl<'a> Session<'a> {
             self.drain_stream()?;
             self.disk.heartbeat_at_ms = self.core.heartbeat_at_ms();
             // While a sync is under way, commits gather in the open frame.
-            if (self.core.is_urgent() || (ticked && self.core.has_unlogged())) && self.disk.is_idle() {
+            if (self.core.is_urgent() || (ticked && self.core.has_unlogged())) && self.disk.wants_frame() {
                 // Counted first, or a client could hold this frame's rows a tick before the status shows them.
                 self.core.report_frame(&mut self.agent.reporter.status());
                 self.core.cut(self.disk)?;

@@ -60,9 +60,10 @@ impl Inspector {
     pub fn latest_private<T>(dir: &Path, decode: fn(&[u8]) -> Result<T, Malformed>) -> Result<Option<T>, LogError> {
         let folder = Folder::new(dir, &Faults::default());
         recover::despite_races(|| {
-            for file in Files::open(&folder, &Damage::default())?.frame_files.iter().rev() {
+            let Files { sealed, frame_files, .. } = Files::open(&folder, &Damage::default())?;
+            for file in frame_files.iter().rev() {
                 let (mut reader, mut latest) = (FrameReader::open(&folder, file.first, false)?, None);
-                while let Some((frame, _)) = reader.next_whole()? {
+                while let Some((frame, _)) = reader.next_whole(sealed.through())? {
                     latest = Some(frame);
                 }
                 if let Some(frame) = latest {
@@ -85,11 +86,15 @@ impl Inspector {
             self.show_segment(&segment, each)?;
         }
         for reader in readers {
+            // The ops in between are in a segment that was added just now.
+            if reader.start.before.last_op > self.seen.last_op {
+                break;
+            }
             let mut reader = self.reader.take().filter(|own| own.start.first == reader.start.first).unwrap_or(reader);
             if reader.start.before.last_op == self.seen.last_op {
                 self.show_mark(reader.start.before, each)?;
             }
-            while let Some((frame, stored)) = reader.next_whole()? {
+            while let Some((frame, stored)) = reader.next_whole(self.seen.last_op)? {
                 if frame.mark.last_op > self.seen.last_op {
                     self.show_frame(&reader, &frame, stored, each)?;
                 } else if frame.mark.last_op == self.seen.last_op {

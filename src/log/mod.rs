@@ -157,7 +157,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            memtable_bytes: 24 << 20,
+            memtable_bytes: 20 << 20,
             frame_file_bytes: 8 << 20,
             block_bytes: 64 << 10,
             quiet_after: Duration::from_secs(10),

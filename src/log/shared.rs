@@ -4,7 +4,7 @@
 //! reads them only up to `durable`'s checkpoint. No I/O is done under the lock.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -56,6 +56,8 @@ pub struct Log {
     /// Held while the manifest on disk, and with it the sealed, is changed. Taken before `state`.
     pub(super) manifest: Mutex<Manifest>,
     pub(super) next_segment: AtomicU64,
+    /// It wraps. Merges watch how fast it grows.
+    pub(super) appended_bytes: AtomicUsize,
     pub(super) damage: Damage,
     pinned: Mutex<Pinned>,
     pub(super) superseded_by: Mutex<Option<Position>>,
@@ -163,6 +165,7 @@ impl Log {
             synced: Condvar::new(),
             next_segment: AtomicU64::new(manifest.segments.iter().max().map_or(1, |last| last + 1)),
             manifest: Mutex::new(manifest),
+            appended_bytes: AtomicUsize::new(0),
             damage,
             pinned: Mutex::default(),
             superseded_by: Mutex::default(),

@@ -22,7 +22,7 @@ pub use self::convert::types::PgType;
 pub use self::convert::values;
 pub use self::tables::catalog::{Column, Identity, Membership, TableShape};
 pub use self::tables::snapshot::Snapshot;
-pub use self::tables::{access, catalog, copy, copy_text};
+pub use self::tables::{access, catalog, copy, copy_binary, copy_text};
 pub use self::wal::probe::Probe;
 pub use self::wal::replication::Replication;
 pub use self::wal::slots::Slot;

@@ -1,4 +1,4 @@
-//! What the stream promises its consumer, on a real Postgres.
+//! What the stream and a copy promise their consumer, on a real Postgres.
 
 use std::time::Duration;
 
@@ -6,10 +6,12 @@ use tokio::net::TcpStream;
 
 use super::connect::roots::Bundle;
 use super::connect::tls::Tls;
+use super::copy::{Layout, Locked};
 use super::wal::slots;
-use super::{Replication, Source, SourceError, WalEvent};
+use super::{Replication, Source, SourceError, WalEvent, catalog, copy_binary, copy_text};
 use crate::config::{SourceConfig, SslMode};
 use crate::ids::{HistoryId, Lsn};
+use crate::rules::TablePattern;
 use crate::support::certificates::Certificates;
 use crate::support::postgres::Postgres;
 use crate::support::wait::{block_on, eventually, holds_for};
@@ -59,6 +61,52 @@ fn a_consumer_that_stops_reading_keeps_its_connection_and_a_bounded_queue() {
     while rows < ROWS {
         rows += usize::from(matches!(block_on(stream.next()).unwrap(), WalEvent::Data(data) if data.len() > 1 << 20));
     }
+}
+
+#[test]
+fn a_binary_copy_gives_the_text_that_postgres_prints() {
+    let pg = Postgres::start();
+    let (sql, source) = (pg.sql(), source(&pg));
+    sql.run(
+        r#"CREATE TYPE mood AS ENUM ('ok', 'très	bon'); CREATE DOMAIN feeling AS mood;
+           CREATE TABLE t (id serial PRIMARY KEY, small int2, big int8, yes bool, words text, padded char(5),
+             short varchar(9), j json, jb jsonb, u uuid, m mood, f feeling, d date, ts timestamp, tz timestamptz, ms timestamptz(3));
+           SELECT setseed(0.5);
+           INSERT INTO t (small, big, yes, words, padded, short, j, jb, u, m, f)
+             SELECT random() * 65534 - 32767, (random() - 0.5) * 2 ^ (n % 64), n % 2 = 0, repeat(E'é\t\\N\n🏁', n % 4),
+                    left('aß', n % 3), E'\\N', ('{"b":  1, "a": [' || n || ']}')::json, ('{"b":  1e2, "a": [' || n || ']}')::jsonb,
+                    md5(n::text)::uuid, (enum_range(NULL::mood))[n % 3], (enum_range(NULL::mood))[n % 3]
+             FROM generate_series(1, 200) n;
+           INSERT INTO t (id, small, big) VALUES (-2147483648, -32768, -9223372036854775808), (2147483647, 32767, 9223372036854775807);
+           INSERT INTO t (d) VALUES ('5874897-12-31'), ('4714-11-24 BC');
+           INSERT INTO t (d, ts, tz, ms) SELECT at, at, at AT TIME ZONE 'UTC', at AT TIME ZONE 'UTC' FROM (
+             SELECT unnest('{infinity, -infinity, 4714-11-24 BC, 294276-12-31 23:59:59.9994, 0001-12-31 23:59:59.999999 BC,
+                             0001-01-01, 0005-02-29 BC, 9999-12-31 23:59:59.5, 10000-01-01, 1999-12-31 23:59:59.00001}'::timestamp[])
+             UNION ALL SELECT make_timestamp(year, 2, 27, 0, 0, 0) + day * interval '1 day'
+               FROM unnest('{1600, 1900, 2000, 2023, 2024, 2100, 2400}'::int[]) year, generate_series(0, 3) day
+             UNION ALL SELECT '2000-01-01'::timestamp + (random() - 0.5) * interval '4000000 days' / 10 ^ (n % 9)
+               FROM generate_series(1, 3000) n) moments (at);
+           CREATE PUBLICATION everything FOR ALL TABLES"#,
+    );
+    let [binary, text] = [false, true].map(|with_places| {
+        block_on(async {
+            let connection = source.connect().await?;
+            let pattern = TablePattern { schema: "public".into(), name: "t".into() };
+            let layout = Layout::new(&catalog::tables(&connection, &source, &[pattern]).await?[0], &[true; 16]);
+            let table = Locked::new(connection, &layout, false).await?.unwrap();
+            let all = 0..table.end;
+            table.chunk(all, 1 << 20, with_places).await.map(|(chunk, _)| chunk.unwrap())
+        })
+        .unwrap()
+    });
+
+    let mut rows = copy_binary::Rows::new(binary.wires.as_deref().unwrap(), &binary.text).unwrap();
+    let (mut lines, mut splitter, mut count) = (str::from_utf8(&text.text).unwrap(), copy_text::Rows::default(), 0);
+    while let Some(fields) = rows.next::<Option<&str>>().unwrap() {
+        assert_eq!(fields, Vec::from_iter(splitter.take_line(&mut lines).unwrap().take(16)));
+        count += 1;
+    }
+    assert_eq!((count, lines), (3242, ""));
 }
 
 #[test]

@@ -6,6 +6,7 @@
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 
 use super::{Encoding, OpKind, bson};
+use crate::bytemask::{self, BLOCK, is, is_control, is_json_special};
 use crate::ids::{OpId, RowKey};
 
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +107,7 @@ impl<'a> DataLine<'a> {
             match row.data {
                 Some(data) => {
                     out.extend_from_slice(br#"","data":""#);
-                    escape(out, data);
+                    escape_row(out, data);
                     out.push(b'"');
                 }
                 None => out.extend_from_slice(br#"","data":null"#),
@@ -173,30 +174,60 @@ fn subkey(key: RowKey) -> [u8; 22] {
 }
 
 /// Appends `text` as the inside of a JSON string.
-///
-/// Row data has a quote every ten bytes or so, too dense for `memchr` to pay. This copies eight bytes
-/// at a time, and takes back those from the first special one on.
-fn escape(out: &mut Vec<u8>, mut text: &[u8]) {
-    const ONES: u64 = u64::MAX / 0xff;
-    while let Some(bytes) = text.first_chunk::<8>() {
-        out.extend_from_slice(bytes);
-        let word = u64::from_le_bytes(*bytes);
-        // A borrow can flag a byte wrongly only above one that is flagged rightly.
-        let quote_or_control = (word ^ (ONES * 0x02)).wrapping_sub(ONES * 0x21);
-        let backslash = (word ^ (ONES * 0x5c)).wrapping_sub(ONES);
-        let special = (quote_or_control | backslash) & !word & (ONES * 0x80);
-        if special == 0 {
-            text = &text[8..];
-        } else {
-            let at = special.trailing_zeros() as usize / 8;
-            out.truncate(out.len() - 8 + at);
-            escape_byte(out, text[at]);
-            text = &text[at + 1..];
+#[inline]
+fn escape(out: &mut Vec<u8>, text: &[u8]) {
+    let mut done = 0;
+    for at in bytemask::positions(text, is_json_special) {
+        out.extend_from_slice(&text[done..at]);
+        escape_byte(out, text[at]);
+        done = at + 1;
+    }
+    out.extend_from_slice(&text[done..]);
+}
+
+/// The same for a row's JSON, which has a quote every ten bytes or so and no control character.
+fn escape_row(out: &mut Vec<u8>, text: &[u8]) {
+    const PIECE: usize = 32 * BLOCK;
+    for piece in text.chunks(PIECE) {
+        let start = out.len();
+        out.resize(start + 2 * piece.len() + 3 * BLOCK, 0);
+        let len = escape_quotes(&mut out[start..], piece);
+        out.truncate(start + len.unwrap_or(0));
+        if len.is_none() {
+            escape(out, piece);
         }
     }
-    for &byte in text {
-        escape_byte(out, byte);
+}
+
+/// Every copy is of a whole block, and the next one overwrites what was too much. Returns the length, or `None`
+/// if there is a control character.
+fn escape_quotes(out: &mut [u8], mut text: &[u8]) -> Option<usize> {
+    let (mut padded, mut len) = ([b' '; 3 * BLOCK], 0);
+    let mut copy_block = |window: &[u8; 2 * BLOCK], count: usize| {
+        let block = window.first_chunk()?;
+        let mut quotes = bytemask::mask(block, |bytes| is(bytes, b'"') | is(bytes, b'\\'));
+        out[len..][..BLOCK].copy_from_slice(block);
+        while quotes != 0 {
+            let at = quotes.trailing_zeros() as usize % BLOCK;
+            let to = &mut out[len + at..][..=BLOCK];
+            to[0] = b'\\';
+            to[1..].copy_from_slice(&window[at..][..BLOCK]);
+            (quotes, len) = (quotes & (quotes - 1), len + 1);
+        }
+        len += count;
+        (bytemask::mask(block, is_control) == 0).then_some(())
+    };
+    // Made first, so that it has long been stored when it is read.
+    let tail = if text.len() < BLOCK { text.len() } else { BLOCK + text.len() % BLOCK };
+    padded[..tail].copy_from_slice(&text[text.len() - tail..]);
+    while let Some(window) = text.first_chunk() {
+        copy_block(window, BLOCK)?;
+        text = &text[BLOCK..];
     }
+    for from in (0..tail).step_by(BLOCK) {
+        copy_block(padded[from..].first_chunk()?, BLOCK.min(tail - from))?;
+    }
+    Some(len)
 }
 
 #[inline]

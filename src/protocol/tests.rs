@@ -130,6 +130,24 @@ fn data_lines_written_by_hand_carry_any_text() {
 }
 
 #[test]
+fn a_row_of_any_length_is_escaped_as_serde_json_does() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for length in (0..200).chain(1000..1100).chain([5000]) {
+        for plain in [0, 3, 30] {
+            let mut letter = || ['"', '\\'].get(random.usize(..2 + plain)).copied().unwrap_or('a');
+            let mut text = String::from_iter((0..length).map(|_| letter()));
+            if length % 7 == 6 {
+                text.insert(random.usize(..=length), '\x01');
+            }
+            let row = Some(RowRef { key: RowKey(1), table: "t", object_id: "1", data: Some(text.as_bytes()) });
+            let mut out = Vec::new();
+            DataLine::begin(&mut out, Encoding::Json, "b", OpId(0)).push(WireOp { row, ..WireOp::CLEAR });
+            assert!(out.ends_with(format!(r#""data":{}}}"#, serde_json::json!(text)).as_bytes()), "{text:?}");
+        }
+    }
+}
+
+#[test]
 fn every_field_of_a_request_is_optional() {
     let nulls = json!({"buckets": null, "parameters": null, "streams": {"include_defaults": null}, "only": 1});
     for body in [json!({}), nulls] {

@@ -27,7 +27,7 @@ mod write_checkpoints;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use diagnostic::{Diagnostic, Diagnostics, Severity};
 pub use explain::{Cause, Finder, Finding, IdPart, SourceRow};
@@ -59,6 +59,8 @@ pub struct Rules {
     references: Vec<TableReference>,
     warnings: Vec<Diagnostic>,
     doubts: Arc<doubts::Doubts>,
+    /// Of the plan. Every catalog poll binds every table, and must not work it out each time.
+    streams_by_id: OnceLock<BTreeMap<String, Vec<String>>>,
 }
 
 /// One place where a query names a table, with the columns it reads there. Spans are bytes of the source.
@@ -143,7 +145,8 @@ impl Rules {
 
     fn with_plan(&self, plan: plan::Plan) -> Rules {
         let (tables, references, warnings) = (self.tables.clone(), self.references.clone(), self.warnings.clone());
-        Rules { source: self.source.clone(), plan, tables, references, warnings, doubts: self.doubts.clone(), ..*self }
+        let (source, doubts, streams_by_id) = (self.source.clone(), self.doubts.clone(), OnceLock::new());
+        Rules { source, plan, tables, references, warnings, doubts, streams_by_id, ..*self }
     }
 
     pub fn value_options(&self) -> ValueOptions {
@@ -162,7 +165,7 @@ impl Rules {
     /// Prepares to evaluate one table's rows, or gives `None` if no rule reads it.
     /// `names` holds the table's own schema and name, then those of its partition ancestors.
     pub fn bind(&self, names: &[(&str, &str)], columns: &[&str]) -> Option<TablePlan> {
-        TablePlan::bind(&self.plan, names, columns)
+        TablePlan::bind(&self.plan, self.streams_by_id.get_or_init(|| self.plan.streams_by_id()), names, columns)
     }
 
     /// Finds the buckets of one request. Its time and memory are bounded by `limits`, whatever it holds.

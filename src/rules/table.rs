@@ -68,7 +68,12 @@ impl Row<usize> for [Value<'_>] {
 }
 
 impl TablePlan {
-    pub(super) fn bind(plan: &Plan, names: &[(&str, &str)], columns: &[&str]) -> Option<TablePlan> {
+    pub(super) fn bind(
+        plan: &Plan,
+        streams: &BTreeMap<String, Vec<String>>,
+        names: &[(&str, &str)],
+        columns: &[&str],
+    ) -> Option<TablePlan> {
         let mut binder = Binder { columns, used: vec![false; columns.len()], ..Binder::default() };
         let mut outputs: Vec<(Projection, Vec<Target>)> = Vec::new();
         for (id, rule) in plan.buckets.iter().flat_map(|(id, rules)| rules.iter().map(move |rule| (id, rule))) {
@@ -94,8 +99,7 @@ impl TablePlan {
         if !bound.feeds_rows() && !bound.feeds_lookups() {
             return None;
         }
-        let mut streams = plan.streams_by_id();
-        bound.streams = bound.ids().filter_map(|id| streams.remove_entry(id)).collect();
+        bound.streams = bound.ids().filter_map(|id| Some((id.to_owned(), streams.get(id)?.clone()))).collect();
         Some(bound)
     }
 

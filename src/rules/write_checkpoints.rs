@@ -45,6 +45,6 @@ impl Rules {
     pub fn without_custom_write_checkpoints(mut self) -> Rules {
         let (own, walked) = (std::mem::take(&mut self.plan.write_checkpoints), self.plan.streams_by_id());
         self.plan.lookups.retain(|id, _| !own.contains(id) || walked.contains_key(id.as_str()));
-        Rules { fingerprint: self.plan.fingerprint(self.value_options), ..self }
+        Rules { fingerprint: self.plan.fingerprint(self.value_options), streams_by_id: Default::default(), ..self }
     }
 }

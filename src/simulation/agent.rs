@@ -310,7 +310,10 @@ impl Agent {
             Read::Measure => {
                 vec![Reading::Measured { end: source.visible().table(oid).last().map_or(0, |(place, _)| place + 1) }]
             }
-            Read::Chunk(range) => {
+            Read::Chunk(ChunkRead { range, is_wide: false, .. }) if random.u8(..8) == 0 => {
+                vec![Reading::TooWide(range.clone())]
+            }
+            Read::Chunk(ChunkRead { range, .. }) => {
                 saw(Seen::Chunk);
                 vec![Reading::Chunk(source.chunk(layout, range.clone(), random.usize(1..12)))]
             }

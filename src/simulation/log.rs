@@ -66,7 +66,10 @@ impl AgentLog {
 
     pub fn append(&mut self, private: &[u8]) {
         let before = self.shared.compacted_through();
-        self.writer.as_mut().unwrap().append(&mut self.batch, private).unwrap();
+        let writer = self.writer.as_mut().unwrap();
+        let is_segment = self.batch.can_seal() && writer.last_frame().0.is_multiple_of(5);
+        let append = if is_segment { Writer::append_sealed } else { Writer::append };
+        append(writer, &mut self.batch, private).unwrap();
         saw_if(self.shared.compacted_through() > before, Seen::AgentCompaction);
     }
 

@@ -145,7 +145,7 @@ impl Source {
         let rows = Vec::from_iter(rows.take(most));
         let end = if rows.len() == most { rows[most - 1].0 + 1 } else { range.end };
         let text = Vec::from_iter(rows.iter().map(|(_, row)| row.line(layout))).concat();
-        Chunk { text, read: range.start..end, unread: end..range.end }
+        Chunk { text, wires: None, read: range.start..end, unread: end..range.end }
     }
 
     pub fn reread(&self, layout: &Layout, keys: &[Vec<Option<String>>]) -> Reread {

@@ -1,6 +1,6 @@
 //! The row index: from each source row's key to what that row produced.
 //!
-//! Invariant: fjall receives only changes whose frames are on disk. If it ran ahead of the log, a
+//! Invariant: fjall keeps only changes whose frames are on disk. If it ran ahead of the log, a
 //! crash would leave entries that name ops which do not exist, and rows would never be sent.
 //!
 //! Every read and write goes through one overlay, which is handed to fjall as a sorted layer. That
@@ -14,12 +14,13 @@ use std::sync::Arc;
 use fjall::compaction::Leveled;
 use fjall::config::{
     BlockSizePolicy, BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy,
-    PinningPolicy,
+    PinningPolicy, RestartIntervalPolicy,
 };
 use fjall::{CompressionType, Database, KeyspaceCreateOptions};
 
 use super::StateError;
-use super::layers::{BACKSTOP_LAYERS, Layers, Merger};
+use super::filters::Filters;
+use super::layers::{BACKSTOP_LAYERS, Layers, Merger, filter_hash};
 use super::overlay::Overlay;
 use crate::codec::{Reader, put_bytes};
 use crate::ids::RowKey;
@@ -31,11 +32,11 @@ const WHAT: &str = "the row index";
 const COVERED_KEY: [u8; 16] = [0xff; 16];
 
 const PIECE_BYTES: usize = 256 << 10;
-const CACHE_BYTES: u64 = 32 << 20;
+const CACHE_BYTES: u64 = 24 << 20;
 /// A quarter of an ordinary entry.
-const OVERLAY_BYTES_PER_KEY: usize = 24;
+const OVERLAY_BYTES_PER_KEY: usize = 20;
 /// An overlay grows with the number of keys, within these limits. A large index then has fewer layers to probe.
-const OVERLAY_BYTES: RangeInclusive<usize> = 14 << 20..=44 << 20;
+const OVERLAY_BYTES: RangeInclusive<usize> = 14 << 20..=30 << 20;
 
 pub struct RowIndex {
     active: Overlay,
@@ -52,7 +53,7 @@ pub struct RowIndex {
     _database: Database,
 }
 
-/// Changes to hand to fjall, on any thread, once their frames are on disk.
+/// Changes to hand to fjall, on any thread.
 pub struct NewLayer {
     changes: Arc<Overlay>,
     layers: Layers,
@@ -250,11 +251,20 @@ impl RowIndex {
 }
 
 impl NewLayer {
-    /// Returns once the layer is on disk.
-    pub fn ingest(&self, covered: FrameSeq) -> Result<(), StateError> {
+    /// Returns once the layer is on disk. `await_frames` returns once they are, or gives `None` if they never will
+    /// be. The layer is then left out, and its files go when the index is next opened.
+    pub fn ingest<T>(
+        &self,
+        covered: FrameSeq,
+        await_frames: impl FnOnce() -> Option<T>,
+    ) -> Result<Option<T>, StateError> {
         self.layers.make_room().map_err(failure)?;
+        let older = self.layers.newest_table();
         let mut ingestion = self.layers.rows.start_ingestion().map_err(failure)?;
-        for (key, value) in self.changes.sorted() {
+        let (keys, changes) = self.changes.sorted();
+        let mut filter = Filters::blank(keys);
+        for (key, value) in changes {
+            filter.add(filter_hash(&key));
             match value {
                 Some(value) => ingestion.write(key, value),
                 None => ingestion.write_tombstone(key),
@@ -262,7 +272,10 @@ impl NewLayer {
             .map_err(failure)?;
         }
         ingestion.write(COVERED_KEY, covered.0.to_be_bytes()).map_err(failure)?;
-        ingestion.finish().map_err(failure)
+        let Some(frames) = await_frames() else { return Ok(None) };
+        ingestion.finish().map_err(failure)?;
+        self.layers.filter_newest(filter, older);
+        Ok(Some(frames))
     }
 
     /// Call it after [`Self::ingest`], and before the next layer's.
@@ -279,6 +292,7 @@ fn overlay_limit(layers: &Layers) -> usize {
 fn options() -> KeyspaceCreateOptions {
     KeyspaceCreateOptions::default()
         .data_block_size_policy(BlockSizePolicy::all(4096))
+        .data_block_restart_interval_policy(RestartIntervalPolicy::all(8))
         .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
         .filter_policy(FilterPolicy::all(FilterPolicyEntry::Bloom(BloomConstructionPolicy::BitsPerKey(10.0))))
         .filter_block_partitioning_policy(PartitioningPolicy::all(true))

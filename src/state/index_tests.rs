@@ -21,7 +21,7 @@ fn reads_and_scans_agree_with_a_map_across_runs_and_reopening() {
         }
         let redo = index.take_redo().to_vec();
         if let Some(layer) = layer.take() {
-            layer.ingest(FrameSeq(frame - 1)).unwrap();
+            layer.ingest(FrameSeq(frame - 1), || Some(())).unwrap();
             index.layer_ingested();
         }
         if frame % 3 == 0 {
@@ -54,7 +54,7 @@ fn add_runs(index: &mut RowIndex, frames: std::ops::RangeInclusive<u8>) -> Resul
         (0..100).for_each(|key| index.set(RowKey(key), Some(&[frame; 100])));
         index.set(RowKey(frame.into()), None);
         index.take_redo();
-        index.freeze().ingest(FrameSeq(frame.into()))?;
+        index.freeze().ingest(FrameSeq(frame.into()), || Some(()))?;
         index.layer_ingested();
     }
     Ok(())
@@ -125,6 +125,20 @@ fn damage_that_only_a_merge_meets_is_reported() {
 }
 
 #[test]
+fn a_layer_whose_frames_are_never_written_leaves_no_trace() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut index = RowIndex::open(dir.path(), FrameSeq(0)).unwrap();
+    add_runs(&mut index, 1..=1).unwrap();
+    (0..100).for_each(|key| index.set(RowKey(key), Some(&[2; 1000])));
+    index.take_redo();
+    assert_eq!(index.freeze().ingest(FrameSeq(2), || None::<()>).unwrap(), None);
+    drop(index);
+    assert!(RowIndex::open(dir.path(), FrameSeq(2)).is_err_and(|error| error.is_damage()));
+    let index = RowIndex::open(dir.path(), FrameSeq(1)).unwrap();
+    assert_eq!((rest_of(&index, &mut index.scan(ALL)), table_files(&index).len()), (after_run(1), 1));
+}
+
+#[test]
 fn an_index_without_its_journal_is_damaged() {
     let dir = tempfile::tempdir().unwrap();
     add_runs(&mut RowIndex::open(dir.path(), FrameSeq(0)).unwrap(), 1..=2).unwrap();
@@ -166,10 +180,12 @@ fn lookups_give_the_same_with_any_number_of_layers_filtered() {
                 model.insert(*key, value);
             }
             index.take_redo();
-            index.freeze().ingest(FrameSeq(frame.into())).unwrap();
+            index.freeze().ingest(FrameSeq(frame.into()), || Some(())).unwrap();
             index.layer_ingested();
         }
         check(&index.layers, &model);
+        assert!(!index.layers.add_filter().unwrap(), "a layer gets its filter as it is written");
+        index.layers.forget_filters();
         let mut filters = 0;
         while index.layers.add_filter().unwrap() {
             filters += 1;

@@ -5,7 +5,7 @@
 //! would only slow it. fjall's own rule stays as a backstop, at [`BACKSTOP_LAYERS`].
 //!
 //! fjall pages a layer's filter through its cache, which makes a probe cost about a microsecond. So
-//! while there are lookups, unmerged layers get filters in memory, made from the keys in their files.
+//! unmerged layers get filters in memory: as they are written, or else from their files once there are lookups.
 //!
 //! That takes calls which fjall and lsm-tree leave out of their documentation, and all are in this file.
 //! With `Keyspace::get` and no such filters, catching up on 1M updates after a copy of 10M narrow rows
@@ -27,6 +27,7 @@ use lsm_tree::{Table, TableId};
 use parking_lot::{Mutex, RwLock};
 
 use super::StateError;
+use super::filters::Filters;
 use crate::bloom::Filter;
 use crate::ids::RowKey;
 
@@ -45,8 +46,7 @@ const MAX_FILTERED_KEYS: u64 = 12 << 20;
 #[derive(Clone)]
 pub struct Layers {
     pub rows: Keyspace,
-    /// Sorted by table.
-    filters: Arc<RwLock<Vec<(TableId, Filter)>>>,
+    filters: Arc<RwLock<Filters>>,
     failed: Arc<Mutex<Option<fjall::Error>>>,
     merge_asked: Arc<AtomicBool>,
 }
@@ -60,14 +60,10 @@ impl Layers {
     pub fn get(&self, key: RowKey) -> fjall::Result<Option<Slice>> {
         let (key, version) = (key.0.to_be_bytes(), self.rows.tree.current_version());
         let (ours, theirs) = (filter_hash(&key), standard_bloom::Builder::get_hash(&key));
-        // Each answer is a cache miss. Asked in a loop of their own, the misses overlap.
-        let (filters, mut denies) = (self.filters.read(), [false; MAX_LAYERS]);
-        for (denies, (_, filter)) in denies.iter_mut().zip(&*filters) {
-            *denies = !filter.may_hold(ours);
-        }
-        let is_denied = |table: &Table| place_of(table, &filters).is_ok_and(|at| denies.get(at) == Some(&true));
+        let filters = self.filters.read();
+        let mut is_denied = filters.deny(ours);
         for layer in version.iter_levels().flat_map(|level| level.iter()) {
-            if !layer.iter().all(is_denied)
+            if !layer.iter().rev().all(|table| is_denied(table.id()))
                 && let Some(table) = layer.get_for_key(&key)
                 && let Some(entry) = table.get(&key, SeqNo::MAX, theirs)?
             {
@@ -77,24 +73,44 @@ impl Layers {
         Ok(None)
     }
 
-    /// Drops the filters of layers that have gone, and makes one that is missing. Says whether it made one.
+    /// The highest id among the unmerged tables.
+    pub fn newest_table(&self) -> Option<TableId> {
+        self.rows.tree.current_version().l0().iter().flat_map(|layer| layer.iter()).map(Table::id).max()
+    }
+
+    /// `filter` has the keys of the one layer that was ingested since `older` was [the newest](Self::newest_table).
+    /// Merges make no unmerged tables, so any newer one is of that layer.
+    pub fn filter_newest(&self, filter: Filter, older: Option<TableId>) {
+        if let Some(table) = self.lacking_filters().into_iter().find(|table| Some(table.id()) > older) {
+            self.filters.write().insert(table.id(), filter);
+        }
+    }
+
+    /// Makes one filter that is missing, and says whether it did.
     pub fn add_filter(&self) -> fjall::Result<bool> {
+        let Some(table) = self.lacking_filters().into_iter().next() else { return Ok(false) };
+        let filter = filter_of(&table)?;
+        self.filters.write().insert(table.id(), filter);
+        Ok(true)
+    }
+
+    #[cfg(test)]
+    pub fn forget_filters(&self) {
+        self.filters.write().retain(|_| false);
+    }
+
+    /// Drops the filters of tables that have gone. Lists the tables with none, for whose filter there is room.
+    fn lacking_filters(&self) -> Vec<Table> {
+        let mut filters = self.filters.write();
         let version = self.rows.tree.current_version();
         let tables = || version.l0().iter().flat_map(|layer| layer.iter());
-        let mut filters = self.filters.write();
-        filters.retain(|(id, _)| tables().any(|table| table.id() == *id));
-        let (with, without): (Vec<_>, Vec<_>) = tables().partition(|table| place_of(table, &filters).is_ok());
+        filters.retain(|id| tables().any(|table| table.id() == id));
+        let (with, without): (Vec<_>, Vec<_>) = tables().partition(|table| filters.has(table.id()));
         drop(filters);
 
         let keys: u64 = with.iter().map(|table| table.metadata.item_count).sum();
         let fits = |table: &&Table| keys + table.metadata.item_count <= MAX_FILTERED_KEYS;
-        let Some(table) = without.into_iter().find(fits) else { return Ok(false) };
-        let filter = filter_of(table)?;
-        let mut filters = self.filters.write();
-        if let Err(at) = place_of(table, &filters) {
-            filters.insert(at, (table.id(), filter));
-        }
-        Ok(true)
+        without.into_iter().filter(fits).cloned().collect()
     }
 
     /// Returns when another layer may be added.
@@ -135,12 +151,8 @@ impl Layers {
     }
 }
 
-fn place_of(table: &Table, filters: &[(TableId, Filter)]) -> Result<usize, usize> {
-    filters.binary_search_by_key(&table.id(), |(id, _)| *id)
-}
-
 fn filter_of(table: &Table) -> fjall::Result<Filter> {
-    let mut filter = Filter::with_room_for(table.metadata.item_count as usize);
+    let mut filter = Filters::blank(table.metadata.item_count as usize);
     for entry in table.scan()? {
         filter.add(filter_hash(&entry?.key.user_key));
     }
@@ -148,7 +160,7 @@ fn filter_of(table: &Table) -> fjall::Result<Filter> {
 }
 
 /// A key ends in a secret hash already.
-fn filter_hash(key: &[u8]) -> u64 {
+pub fn filter_hash(key: &[u8]) -> u64 {
     key.last_chunk().map_or(0, |end| u64::from_be_bytes(*end))
 }
 

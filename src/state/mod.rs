@@ -3,6 +3,7 @@
 //! Invariant: both trail the log. The log's frames hold the redo for everything after the
 //! metadata's recovery point, so neither store is ever needed to confirm an LSN.
 
+mod filters;
 mod folder;
 mod index;
 mod layers;

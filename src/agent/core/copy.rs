@@ -13,7 +13,7 @@ use super::changes::count_row;
 use super::digests::Digests;
 use super::entry::{Entry, Field, KeyKind};
 use super::frame::Frame;
-use super::requests::{Read, Reading, Requests, Task};
+use super::requests::{ChunkRead, Read, Reading, Requests, Task};
 use super::rows::{Origin, RowState};
 use super::saved::Inherited;
 use super::store::{Halt, Store};
@@ -95,21 +95,28 @@ pub fn receive(
             table.enter(Phase::Chunks(Chunks::new(end, remaining, pristine)));
         }
         Reading::Chunk(chunk) => requests.after_fence(table, Task::Chunk(chunk)),
+        Reading::TooWide(range) => {
+            table.chunks_in_flight.retain(|read| read.range != range);
+            chunks(table).is_wide = true;
+            chunks(table).unread.push_front(range);
+        }
         Reading::Again(reread) => requests.after_fence(table, Task::Reread(reread)),
         Reading::WholeBegan(snapshot) => begin_whole(table, snapshot, frame, store)?,
-        Reading::WholeRows(text) => frame.for_each_row(table, &text, store, |frame, table, fields, store| {
-            count_copied(table, frame);
-            count_row(table, fields, 1, frame, store).map(drop)
-        })?,
+        Reading::WholeRows(text) => {
+            frame.for_each_row(table, (&text, None), store, |frame, table, fields, store| {
+                count_copied(table, frame);
+                count_row(table, fields, 1, frame, store).map(drop)
+            })?
+        }
         Reading::WholeEnded => requests.after_fence(table, Task::Sweep(None)),
     }
     Ok(true)
 }
 
-/// Asks for as many chunks as there is `room` for, each of at most `max_span` tuple positions.
+/// Asks for as many chunks as there is `room` for, in shares, each of at most `max_span` tuple positions.
 pub fn schedule_chunks(table: &mut Table, room: &mut usize, max_span: u64, requests: &mut Requests) {
     while *room > 0
-        && let Phase::Chunks(Chunks { unread, span, .. }) = &mut table.phase
+        && let Phase::Chunks(Chunks { unread, span, is_wide, .. }) = &mut table.phase
         && let Some(range) = unread.pop_front()
     {
         *span = max_span.min(*span);
@@ -117,9 +124,12 @@ pub fn schedule_chunks(table: &mut Table, room: &mut usize, max_span: u64, reque
         if cut < range.end {
             unread.push_front(cut..range.end);
         }
-        table.chunks_in_flight += 1;
-        *room -= 1;
-        requests.read(table, Read::Chunk(range.start..cut));
+        let counted = if *is_wide { max_span } else { cut - range.start };
+        let shares = (counted * ChunkRead::SHARES as u64).div_ceil(max_span) as usize;
+        let read = ChunkRead { range: range.start..cut, shares, is_wide: *is_wide };
+        *room = room.saturating_sub(shares);
+        table.chunks_in_flight.push(read.clone());
+        requests.read(table, Read::Chunk(read));
     }
     if matches!(&table.phase, Phase::Chunks(chunks) if chunks.remaining.is_empty()) {
         begin_sweep(table, requests);
@@ -139,7 +149,7 @@ pub fn apply_chunk(
         frame.rows.track_writes();
         digests = Some(Digests::read(table, store)?);
     }
-    frame.for_each_row(table, &chunk.text, store, |frame, table, fields, store| {
+    frame.for_each_row(table, (&chunk.text, chunk.wires.as_deref()), store, |frame, table, fields, store| {
         copy_row(frame, table, fields, digests.as_ref(), store)
     })?;
     chunks(table).digests = digests;
@@ -154,7 +164,7 @@ pub fn apply_chunk(
     }
     subtract(remaining, &chunk.read);
     let is_done = remaining.is_empty();
-    table.chunks_in_flight -= 1;
+    table.chunks_in_flight.retain(|read| read.range.start != chunk.read.start);
     table.dirty = true;
     if is_done { sweep(table, None, frame, requests, store) } else { Ok(()) }
 }

@@ -105,6 +105,8 @@ const HAS_COPIES: u8 = 1;
 const INCOMPLETE: u8 = 2;
 const OVERSIZED: u8 = 4;
 const UNPROVEN: u8 = 8;
+/// Its outputs are in the form of [`super::packing`], which the core never sees. Never set in format 1.
+pub const PACKED: u8 = 0x80;
 
 impl<'a> Entry<'a> {
     /// Such an entry is stored only during a copy, as a tombstone: the stream has touched this key.
@@ -112,6 +114,7 @@ impl<'a> Entry<'a> {
         *self == Self { epoch: self.epoch, ..Self::default() }
     }
 
+    #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
         let flag = |set: bool, flag: u8| if set { flag } else { 0 };
         out.push(
@@ -132,6 +135,7 @@ impl<'a> Entry<'a> {
     }
 
     /// No bytes give the default.
+    #[inline]
     pub fn read(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let Some((flags, rest)) = bytes.split_first() else { return Ok(Self::default()) };
         let mut reader = Reader(rest);
@@ -171,15 +175,17 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
+    #[inline]
     pub fn write(&self, out: &mut Vec<u8>) {
         out.push(self.target.lookup.into());
-        for text in [self.target.bucket, self.target.table, self.target.id] {
-            put_bytes(out, text.as_bytes());
-        }
+        put_bytes(out, self.target.bucket.as_bytes());
+        put_bytes(out, self.target.table.as_bytes());
+        put_bytes(out, self.target.id.as_bytes());
         put_varint(out, self.op.0);
         out.extend_from_slice(&self.content_hash.to_le_bytes());
     }
 
+    #[inline]
     pub fn read_next(reader: &mut Reader<'a>) -> Result<Option<Self>, Malformed> {
         if reader.is_empty() {
             return Ok(None);

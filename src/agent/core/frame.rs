@@ -10,7 +10,9 @@ use super::rows::{Origin, RowState, Rows};
 use super::saved::{Delta, Progress, SavedTable};
 use super::store::{Halt, Store};
 use super::table::Table;
+use crate::codec::Malformed;
 use crate::ids::{Lsn, RowKey};
+use crate::postgres::copy_binary::{self, Wire};
 use crate::postgres::copy_text;
 use crate::telemetry::status::Counters;
 
@@ -27,30 +29,43 @@ pub struct Frame {
     pub stored: Vec<u8>,
     /// Since the last report.
     pub counters: Counters,
+    /// Since the last report too, though a frame may have been cut meanwhile.
+    pub has_changed_tables: bool,
 }
 
 impl Frame {
     pub fn new(progress: Progress, rows: Rows) -> Self {
         let (logged, counters) = (progress.clone(), Counters::default());
-        Self { progress, logged, changed: BTreeMap::new(), urgent: false, rows, stored: Vec::new(), counters }
+        Self {
+            progress,
+            logged,
+            changed: BTreeMap::new(),
+            urgent: false,
+            rows,
+            stored: Vec::new(),
+            counters,
+            has_changed_tables: false,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         !self.urgent && self.progress == self.logged && self.changed.is_empty()
     }
 
-    pub fn changes_tables(&self) -> bool {
-        !self.changed.is_empty()
+    pub fn ends_first_copy(&self) -> bool {
+        self.progress.snapshot_done && !self.logged.snapshot_done && self.progress.checkpoint.is_none()
     }
 
     pub fn note(&mut self, table: &mut Table) {
         if std::mem::take(&mut table.dirty) {
             self.changed.insert(table.oid(), Some(table.saved()));
+            self.has_changed_tables = true;
         }
     }
 
     pub fn note_removed(&mut self, oid: u32) {
         self.changed.insert(oid, None);
+        self.has_changed_tables = true;
     }
 
     /// Something that we read outside the stream may reflect commits up to `lsn`.
@@ -128,27 +143,35 @@ impl Frame {
         self.sweep(table, KeyKind::Tombstone, |_| true, store)
     }
 
-    /// Visits the lines of a COPY of the table's layout.
+    /// Visits the rows of a COPY of the table's layout, which is binary if there are `wires`.
     pub fn for_each_row<S: Store>(
         &mut self,
         table: &mut Table,
-        text: &[u8],
+        (text, wires): (&[u8], Option<&[Wire]>),
         store: &mut S,
         mut visit: impl FnMut(&mut Self, &mut Table, &[Field], &mut S) -> Result<(), Halt>,
     ) -> Result<(), Halt> {
         let width = table.state.layout.columns.len();
-        let mut splitter = copy_text::Rows::default();
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', text) {
-            let cells = splitter.split(&text[start..end]).map_err(|_| Halt::Unreadable("a copied row"))?;
-            let mut fields = Vec::with_capacity(width);
-            fields.extend(cells.take(width).map(Field::from));
+        let unreadable = |_: Malformed| Halt::Unreadable("a copied row");
+        let mut take = |fields: &[Field]| {
             if fields.len() != width {
-                return Err(Halt::Unreadable("a copied row"));
+                return Err(unreadable(Malformed));
             }
-            visit(self, table, &fields, store)?;
-            self.cut_if_full(table, store)?;
-            start = end + 1;
+            visit(self, table, fields, store)?;
+            self.cut_if_full(table, store)
+        };
+        if let Some(wires) = wires {
+            let mut rows = copy_binary::Rows::new(wires, text).map_err(unreadable)?;
+            while let Some(fields) = rows.next().map_err(unreadable)? {
+                take(&fields)?;
+            }
+        } else {
+            let mut splitter = copy_text::Rows::default();
+            let mut lines = simdutf8::basic::from_utf8(text).map_err(|_| unreadable(Malformed))?;
+            while !lines.is_empty() {
+                let cells = splitter.take_line(&mut lines).map_err(unreadable)?;
+                take(&Vec::from_iter(cells.take(width).map(Field::from)))?;
+            }
         }
         Ok(())
     }

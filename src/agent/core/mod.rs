@@ -27,6 +27,7 @@ mod marker;
 mod marker_tests;
 mod migration;
 mod ops;
+pub mod packing;
 mod peers;
 mod produced;
 mod relation;
@@ -50,7 +51,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 pub use marker::{Identity, Marker, MarkerKeys, Ticket, advertised_clock_offset};
-pub use requests::{Effect, Read, Reading};
+pub use requests::{ChunkRead, Effect, Read, Reading};
 pub use roles::{Environment, Intent};
 pub use saved::{Delta, Progress, Saved, is_refreshing};
 pub use store::{Halt, Store};
@@ -94,7 +95,7 @@ pub struct Settings {
     pub max_row_bytes: usize,
     /// The most tuple positions in one chunk.
     pub chunk_span: u64,
-    /// How many chunks may be in memory or on their way.
+    /// How many whole chunks may be in memory or on their way.
     pub chunks_in_flight: usize,
     pub rollback_window_ms: u64,
     /// What [`Effect::RememberColumns`] has been given in this folder.
@@ -193,7 +194,7 @@ impl Core {
                 }
             }
             Event::Read { oid, epoch, result } => {
-                let measured = matches!(result, Reading::Measured { .. });
+                let leaves_unread = matches!(result, Reading::Measured { .. } | Reading::TooWide(_));
                 self.work_on(oid, epoch, |table, frame, requests| {
                     let fits = copy::receive(table, result, frame, requests, store)?;
                     if !fits && table.is_true() {
@@ -202,7 +203,7 @@ impl Core {
                     }
                     Ok((!fits && !table.is_true()).then_some("it changed while it was being read"))
                 })?;
-                if measured {
+                if leaves_unread {
                     self.settle(store)?;
                 }
             }
@@ -284,12 +285,13 @@ impl Core {
         status.received_lsn = self.stream.received();
         status.lost_columns = self.schema.columns.lost_names();
         status.tables = self.tables.iter().map(report::describe).collect();
+        self.frame.has_changed_tables = false;
         report::count(&mut self.frame, &mut status.counters);
     }
 
     /// The part of [`Self::report`] that the open frame changes, which is cheap enough for every commit.
     pub fn report_frame(&mut self, status: &mut AgentStatus) {
-        if self.frame.changes_tables() {
+        if self.frame.has_changed_tables {
             self.report(status)
         } else {
             report::count(&mut self.frame, &mut status.counters)
@@ -545,11 +547,11 @@ impl Core {
         if !self.schema.is_known() || (self.is_settled() && !self.tables.is_busy) {
             return Ok(());
         }
-        let (mut room, mut refresh_room) = (self.settings.chunks_in_flight, 1usize);
+        let (mut room, mut refresh_room) = (self.settings.chunks_in_flight * ChunkRead::SHARES, 1usize);
         for table in self.tables.iter() {
             let shared = if self.requests.can_wait(table) { &mut refresh_room } else { &mut room };
-            *shared = shared.saturating_sub(table.chunks_in_flight);
-            room = room.saturating_sub(table.is_rereading.into());
+            *shared = shared.saturating_sub(table.chunks_in_flight.iter().map(|read| read.shares).sum());
+            room = room.saturating_sub(usize::from(table.is_rereading) * ChunkRead::SHARES);
         }
         let span = self.settings.chunk_span;
         self.tables.update_all(&mut self.frame, |table, frame| {
@@ -571,7 +573,8 @@ impl Core {
         self.frame.progress.is_refreshing = self.tables.iter().any(|table| table.state.refreshing);
         self.is_complete = !self.tables.iter().any(|table| table.state.lacks_values());
         self.tables.is_busy = !self.is_complete || !self.tables.iter().all(Table::is_live);
-        Ok(())
+        // The store can then put the copy in order before the checkpoint that ends it.
+        if self.frame.ends_first_copy() { self.frame.cut(store) } else { Ok(()) }
     }
 
     fn is_settled(&self) -> bool {

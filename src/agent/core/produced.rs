@@ -34,6 +34,7 @@ struct Item {
 }
 
 impl Item {
+    #[inline]
     fn target<'a>(&self, text: &'a str) -> Target<'a> {
         let part = |index: usize| &text[self.parts[index].clone()];
         Target { lookup: self.lookup, bucket: part(0), table: part(1), id: part(2) }
@@ -52,13 +53,15 @@ impl Produced {
         self.oversized.clear();
     }
 
+    #[inline]
     fn keep(&mut self, part: &str) -> Range<usize> {
         self.text.push_str(part);
         self.text.len() - part.len()..self.text.len()
     }
 
+    #[inline]
     fn add(&mut self, lookup: bool, target: [&str; 3], data: Range<usize>, content_hash: u64) {
-        let [bucket, table, id] = target.map(|part| self.keep(part));
+        let (bucket, table, id) = (self.keep(target[0]), self.keep(target[1]), self.keep(target[2]));
         self.items.push(Item { lookup, parts: [bucket, table, id, data], content_hash });
     }
 

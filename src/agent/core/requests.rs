@@ -28,7 +28,7 @@ pub enum Effect {
 pub enum Read {
     /// Wait until everything that was streamed so far is visible, then find where the table ends.
     Measure,
-    Chunk(Range<u64>),
+    Chunk(ChunkRead),
     /// Wait as for `Measure`, then copy the whole table under one snapshot.
     Whole,
     /// Read the rows with these keys, once these transactions are visible.
@@ -38,11 +38,26 @@ pub enum Read {
     },
 }
 
+#[derive(Clone)]
+pub struct ChunkRead {
+    pub range: Range<u64>,
+    /// How much memory it may take, where a whole chunk has [`ChunkRead::SHARES`].
+    pub shares: usize,
+    /// It is to be cut short if it takes more, instead of being [`Reading::TooWide`].
+    pub is_wide: bool,
+}
+
+impl ChunkRead {
+    /// Small tables take fewer, so that more of them wait for their fences at once.
+    pub const SHARES: usize = 4;
+}
+
 pub enum Reading {
     Measured {
         end: u64,
     },
     Chunk(Chunk),
+    TooWide(Range<u64>),
     WholeBegan(Snapshot),
     WholeRows(Vec<u8>),
     WholeEnded,

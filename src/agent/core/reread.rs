@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use super::changes::fill;
 use super::entry::{Entry, Field, KeyKind};
 use super::frame::Frame;
-use super::requests::{Read, Requests};
+use super::requests::{ChunkRead, Read, Requests};
 use super::rows::{Origin, RowState};
 use super::store::{Halt, Store};
 use super::table::Table;
@@ -43,7 +43,7 @@ pub fn schedule(
         return Err(crate::codec::Malformed.into());
     }
     table.is_rereading = true;
-    *room -= 1;
+    *room = room.saturating_sub(ChunkRead::SHARES);
     requests.read(table, Read::Again { keys, xids: xids.into_iter().collect() });
     Ok(())
 }
@@ -51,7 +51,7 @@ pub fn schedule(
 /// Returns false if a row that the stream sent could not be read.
 pub fn apply(table: &mut Table, reread: Reread, frame: &mut Frame, store: &mut impl Store) -> Result<bool, Halt> {
     let is_settled_by = |entry: &Entry| entry.incomplete.is_some_and(|xid| reread.snapshot.sees(xid));
-    frame.for_each_row(table, &reread.text, store, |frame, table, found, store| {
+    frame.for_each_row(table, (&reread.text, None), store, |frame, table, found, store| {
         let key = frame.rows.key(table, found).ok_or(Halt::Unreadable("a copied row"))?;
         let Some(held) = Some(frame.load(key, store)?).filter(is_settled_by).map(|entry| entry.held.to_vec()) else {
             return Ok(());

@@ -267,12 +267,13 @@ impl Rows {
 
     fn evaluate(&mut self, table: &mut Table, fields: &[Field]) {
         let columns = table.state.layout.columns.iter().zip(table.plan.used_columns());
-        let row: Vec<Value> = (fields.iter().zip(columns))
-            .map(|(field, (column, used))| match field.text() {
-                Some(text) if *used => values::convert(&column.kind, text, self.options),
-                _ => Value::Null,
-            })
-            .collect();
+        let mut row = Vec::with_capacity(fields.len());
+        for (field, (column, used)) in fields.iter().zip(columns) {
+            match field.text() {
+                Some(text) if *used => values::push(&mut row, &column.kind, text, self.options),
+                _ => row.push(Value::Null),
+            }
+        }
         table.plan.evaluate(&row, &mut self.scratch, &mut self.produced);
         if let Some((id, error)) = self.produced.error.take() {
             self.evaluation_errors += 1;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::digests::Digests;
 use super::entry::{Entry, Field};
 use super::relation::Positions;
+use super::requests::ChunkRead;
 use super::saved::{SavedPhase, SavedTable, TableState};
 use crate::codec::Malformed;
 use crate::postgres::Snapshot;
@@ -32,7 +33,7 @@ pub struct Table {
     /// The reads of this epoch hold it weakly, and give up once it is gone.
     pub epoch: Arc<TableEpoch>,
     /// Asked for, and not yet applied.
-    pub chunks_in_flight: usize,
+    pub chunks_in_flight: Vec<ChunkRead>,
     pub is_rereading: bool,
     /// Of the latest Relation message, once a change has needed them.
     pub positions: Option<Positions>,
@@ -79,6 +80,8 @@ pub struct Chunks {
     pub unread: VecDeque<Range<u64>>,
     /// The length of the next range, if wide rows have made it less than the most.
     pub span: u64,
+    /// A read has been too wide.
+    pub is_wide: bool,
     /// In a second copy that checkpoints wait for, from its first chunk on.
     pub digests: Option<Digests>,
     pub pristine: bool,
@@ -86,7 +89,8 @@ pub struct Chunks {
 
 impl Chunks {
     pub fn new(end: u64, remaining: Vec<Range<u64>>, pristine: bool) -> Self {
-        Self { end, unread: remaining.iter().cloned().collect(), remaining, span: u64::MAX, digests: None, pristine }
+        let unread = remaining.iter().cloned().collect();
+        Self { end, unread, remaining, span: u64::MAX, is_wide: false, digests: None, pristine }
     }
 }
 
@@ -112,7 +116,7 @@ impl Table {
             },
             state,
             dirty: false,
-            chunks_in_flight: 0,
+            chunks_in_flight: Vec::new(),
             is_rereading: false,
             positions: None,
             toastable_row_bytes: TOASTABLE_ROW_BYTES,
@@ -183,7 +187,7 @@ impl Table {
 
     fn begin_epoch(&mut self, phase: Phase) {
         self.epoch = Arc::new(TableEpoch { number: self.state.epoch, layout: self.state.layout.clone() });
-        (self.chunks_in_flight, self.is_rereading, self.positions) = (0, false, None);
+        (self.chunks_in_flight, self.is_rereading, self.positions) = (Vec::new(), false, None);
         self.enter(phase);
     }
 

@@ -25,8 +25,12 @@ const SEAL_RETRY: Duration = Duration::from_secs(1);
 const MERGE_RETRY: Duration = Duration::from_secs(30);
 /// Syncing as we go keeps a commit's fsync from queueing behind a whole merged segment.
 const SYNC_EVERY_BYTES: u64 = 8 << 20;
-/// A merge waits for downloads for at most a second for this much input, so it keeps up under any load.
-const BYTES_PER_SECOND_GIVEN: f64 = 100e6;
+/// A merge gives way for at most a second for this much input, so it keeps up under any load.
+const BYTES_PER_SECOND_GIVEN: f64 = 50e6;
+/// Ops that come faster than this are taken for a backlog.
+const CATCH_UP_BYTES_PER_SECOND: f64 = 10e6;
+/// Frames come in bursts, so their pace is taken over this long.
+const CATCH_UP_WINDOW: Duration = Duration::from_millis(200);
 const GIVE_WAY_STEP: Duration = Duration::from_millis(25);
 
 pub fn start(log: &Arc<Log>, threads: &mut Vec<JoinHandle<()>>) -> Result<(), LogError> {
@@ -110,7 +114,7 @@ fn merge_forever(log: &Log) {
     }
 }
 
-fn remove_spent_files(log: &Log) {
+pub fn remove_spent_files(log: &Log) {
     loop {
         let mut state = log.state.lock();
         let spent = if state.has_spent_file() { state.files.pop_front() } else { None };
@@ -130,7 +134,7 @@ fn seal(log: &Log) -> Result<bool, LogError> {
     };
     let Some(frozen) = frozen else { return Ok(false) };
     let (segment, ()) = write_segment(log, after, frozen.through, Duration::ZERO, |out| match &*frozen.part.read() {
-        Body::Memory(memtable) => memtable.seal(after, out),
+        Body::Memory(memtable) => memtable.seal(out),
         Body::Sealed(_) => Err(LogError::damaged(&log.folder.path, "a memtable was sealed twice")),
     })?;
     log.install(&segment, frozen.frame, |state| {
@@ -186,24 +190,51 @@ fn report_crowded(log: &Log, keys: Vec<String>) -> Result<(), LogError> {
     Ok(())
 }
 
-/// Pauses a job while clients download. The largest merge falls due at the first checkpoint, just when
-/// they all do, and a low priority does not keep it from the disk or the page cache.
+/// Pauses a job while clients download or the log catches up. The largest merge falls due at the first checkpoint,
+/// just when both happen, and a low priority does not keep it from the disk, the page cache or Postgres's cores.
 struct Throttle {
     patience: Duration,
-    activity: usize,
+    downloads: usize,
+    /// As it was when the window began.
+    window: Activity,
+    is_catching_up: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Activity {
+    at: Instant,
+    downloads: usize,
+    appended_bytes: usize,
+}
+
+impl Activity {
+    fn of(log: &Log) -> Self {
+        let appended_bytes = log.appended_bytes.load(Ordering::Relaxed);
+        Self { at: Instant::now(), downloads: chunks::download_activity(), appended_bytes }
+    }
 }
 
 impl Throttle {
+    fn new(patience: Duration, now: Activity) -> Self {
+        Self { patience, downloads: now.downloads, window: now, is_catching_up: false }
+    }
+
     /// Whether to pause for one [`GIVE_WAY_STEP`].
-    fn gives_way(&mut self, activity: usize) -> bool {
-        let is_busy = std::mem::replace(&mut self.activity, activity) != activity;
+    fn gives_way(&mut self, now: Activity) -> bool {
+        let elapsed = now.at - self.window.at;
+        if elapsed >= CATCH_UP_WINDOW {
+            let bytes = now.appended_bytes.wrapping_sub(self.window.appended_bytes);
+            self.is_catching_up = bytes as f64 >= CATCH_UP_BYTES_PER_SECOND * elapsed.as_secs_f64();
+            self.window = now;
+        }
+        let is_busy = std::mem::replace(&mut self.downloads, now.downloads) != now.downloads || self.is_catching_up;
         let left = self.patience.checked_sub(GIVE_WAY_STEP).filter(|_| is_busy);
         self.patience = left.unwrap_or(self.patience);
         left.is_some()
     }
 }
 
-fn write_segment<T>(
+pub fn write_segment<T>(
     log: &Log,
     after: OpId,
     through: OpId,
@@ -214,9 +245,9 @@ fn write_segment<T>(
     let write = || {
         let file = log.folder.create(&Segment::name(number))?;
         let (mut end, mut synced) = (0, 0);
-        let mut throttle = Throttle { patience, activity: chunks::download_activity() };
+        let mut throttle = Throttle::new(patience, Activity::of(log));
         let mut output = |bytes: &[u8]| {
-            while !log.is_closed() && throttle.gives_way(chunks::download_activity()) {
+            while !log.is_closed() && throttle.gives_way(Activity::of(log)) {
                 std::thread::sleep(GIVE_WAY_STEP);
             }
             if log.is_closed() {
@@ -245,8 +276,21 @@ mod tests {
 
     #[test]
     fn a_merge_gives_way_only_while_clients_download_and_not_for_ever() {
-        let mut throttle = Throttle { patience: GIVE_WAY_STEP * 3, activity: 0 };
-        let pauses = [0, 1, 2, 2, 3, 4, 5].map(|activity| throttle.gives_way(activity));
+        let start = Activity { at: Instant::now(), downloads: 0, appended_bytes: 0 };
+        let mut throttle = Throttle::new(GIVE_WAY_STEP * 3, start);
+        let pauses = [0, 1, 2, 2, 3, 4, 5].map(|downloads| throttle.gives_way(Activity { downloads, ..start }));
         assert_eq!(pauses, [false, true, true, false, true, false, false]);
+    }
+
+    #[test]
+    fn a_merge_gives_way_to_a_backlog_and_not_to_steady_writes() {
+        let mut now = Activity { at: Instant::now(), downloads: 0, appended_bytes: 0 };
+        let mut throttle = Throttle::new(GIVE_WAY_STEP * 3, now);
+        let pauses = [1, 20, 20, 1, 20, 20].map(|megabytes| {
+            now.at += Duration::from_secs(1);
+            now.appended_bytes += megabytes << 20;
+            throttle.gives_way(now)
+        });
+        assert_eq!(pauses, [false, true, true, false, true, false]);
     }
 }

@@ -12,9 +12,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::op::{self, Kill, NewOp, Stored, Tag, Totals};
+use super::segment_writer::SegmentWriter;
 use crate::codec::{Malformed, Reader, put_bytes, put_varint};
 use crate::ids::{ClientHash, OpId, Position};
-use crate::log::{BucketRef, Mark};
+use crate::log::{BucketRef, LogError, Mark};
 
 /// Buffers that one huge batch has grown past this are not kept.
 const KEEP_BYTES: usize = 2 << 20;
@@ -113,17 +114,23 @@ impl Batch {
     }
 
     pub fn clear(&mut self) {
-        self.arena.clear();
+        self.reset();
         self.arena.shrink_to(KEEP_BYTES);
-        self.shared.clear();
         self.shared.shrink_to(KEEP_BYTES);
+        self.ops.shrink_to(KEEP_BYTES / size_of::<Pushed>());
+        // Clearing and walking a table cost its capacity, which every small commit would pay.
+        self.places.shrink_to(KEEP_BUCKETS);
+        self.buckets.shrink_to(KEEP_BUCKETS);
+    }
+
+    /// Keeps its memory.
+    pub(in crate::log) fn reset(&mut self) {
+        self.arena.clear();
+        self.shared.clear();
         self.places.clear();
         self.spared = 0;
         self.ops.clear();
-        self.ops.shrink_to(KEEP_BYTES / size_of::<Pushed>());
         self.buckets.clear();
-        // Clearing and walking a table cost its capacity, which every small commit would pay.
-        self.buckets.shrink_to(KEEP_BUCKETS);
         self.key_bytes = 0;
         self.wakes.clear();
         self.checkpoint = None;
@@ -137,6 +144,58 @@ impl Batch {
             checkpoint: self.checkpoint.map(|(at, _)| at).or(before.checkpoint),
             activation: self.activation.max(before.activation),
         }
+    }
+
+    /// Whether it can become a segment. Its wakes can be left out, as everyone is woken after one.
+    pub fn can_seal(&self) -> bool {
+        !self.ops.is_empty() && self.checkpoint.is_none() && self.activation.is_none()
+    }
+
+    /// Whether its ops are in order, and may come next in a log that is at `mark`.
+    pub(in crate::log) fn follows(&self, mark: Mark) -> bool {
+        let ids = self.ops.iter().map(|op| op.id);
+        [mark.last_op.max(mark.horizon())].into_iter().chain(ids).is_sorted_by(|a, b| a < b)
+            && self.ops.iter().all(|op| op.supersedes < Some(op.id))
+    }
+
+    /// Writes what sealing a memtable with these ops would.
+    pub(in crate::log) fn seal(&self, out: &mut SegmentWriter) -> Result<(), LogError> {
+        const WHOLE: &str = "`push` writes whole keys and ops";
+        let hashed = |(key, &number): (_, _)| (BucketRef::from_key(key).expect(WHOLE).hash(), key, number);
+        let mut buckets = Vec::from_iter(self.buckets.iter().map(|(key, number)| hashed((&**key, number))));
+        buckets.sort_unstable();
+        let (order, ends) = self.by_bucket();
+        let mut kills = Vec::new();
+        for (hash, key, number) in buckets {
+            let mut puts = 0;
+            for few in order[number.checked_sub(1).map_or(0, |before| ends[before])..ends[number]].chunks(64) {
+                op::warm(few.iter().map(|op| &self.arena[op.bytes.clone()]));
+                for Pushed { id, bytes, supersedes, .. } in few {
+                    let op = Stored::read(&mut Reader(&self.arena[bytes.clone()]), &self.shared).expect(WHOLE);
+                    puts += i64::from(op.tag == Tag::Put);
+                    kills.extend(supersedes.map(|victim| Kill { victim, by: *id }));
+                    out.op(&op)?;
+                }
+            }
+            out.fresh_kills(&mut kills)?;
+            out.end_bucket(hash, key, puts - kills.len() as i64)?;
+            kills.clear();
+        }
+        Ok(())
+    }
+
+    /// The ops by the number of their bucket and then by id, and where those of each bucket end.
+    fn by_bucket(&self) -> (Vec<&Pushed>, Vec<usize>) {
+        let mut next = vec![0; self.buckets.len()];
+        self.ops.iter().for_each(|op| next[op.bucket] += 1);
+        let mut start = 0;
+        next.iter_mut().for_each(|count| start += std::mem::replace(count, start));
+        let mut order = Vec::from_iter(&self.ops);
+        for op in &self.ops {
+            order[next[op.bucket]] = op;
+            next[op.bucket] += 1;
+        }
+        (order, next)
     }
 
     /// Unless it `may_share`, every op gets its own copy of its data, as format 1 has it.
@@ -162,15 +221,12 @@ impl Batch {
         }
 
         let horizon = self.checkpoint.map_or(OpId(0), |(at, _)| at.last_op());
-        let mut order: Vec<(usize, usize)> = self.ops.iter().enumerate().map(|(n, op)| (op.bucket, n)).collect();
-        order.sort_unstable();
-        let beyond = |n: usize| self.ops[n].id > horizon;
+        let (order, _) = self.by_bucket();
+        let is_alike = |a: &&Pushed, b: &&Pushed| a.bucket == b.bucket && (a.id > horizon) == (b.id > horizon);
         let (mut kills, mut expanded) = (Vec::new(), Vec::new());
-        for group in
-            order.chunk_by(|a, b| a.0 == b.0 && beyond(a.1) == beyond(b.1)).flat_map(|ops| ops.chunks(GROUP_OPS))
-        {
-            let ops = group.iter().map(|&(_, n)| &self.ops[n]);
-            put_bytes(&mut out, keys[group[0].0].as_bytes());
+        for group in order.chunk_by(is_alike).flat_map(|ops| ops.chunks(GROUP_OPS)) {
+            let ops = group.iter();
+            put_bytes(&mut out, keys[group[0].bucket].as_bytes());
             let encoded = ops.clone().map(|op| &self.arena[op.bytes.clone()]);
             if expands {
                 expanded.clear();

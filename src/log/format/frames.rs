@@ -6,6 +6,9 @@
 //! A file is a preamble, a [`Start`] record, then frames and stamps, then perhaps zeros. A frame is a
 //! fixed header, the public block, and the private block if there is one. The checks in headers and
 //! stamps depend on the file's random salt and on the offset, so that no row can imitate them.
+//!
+//! A *stand-in* is a frame whose ops went straight into a segment. It is the last of its file, and counts
+//! only once the manifest names that segment.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -22,6 +25,8 @@ const FRAME_TAG: &[u8; 4] = b"FRAM";
 const STAMP_TAG: &[u8; 4] = b"SYNC";
 const HEADER_BYTES: usize = 52;
 const STAMP_BYTES: usize = 12;
+/// The content of a stand-in's public block, which is no batch. Format 1 has none.
+const STAND_IN: &[u8] = b"\x04";
 /// Syncing an overwrite needs no journal commit, which makes it much quicker than syncing an append.
 /// So small frames are written over zeros, laid down this many bytes at a time.
 const ZEROS_AHEAD: u64 = 256 << 10;
@@ -47,6 +52,16 @@ impl Start {
     fn stamp(&self, offset: u64) -> Vec<u8> {
         [&STAMP_TAG[..], &self.check(STAMP_TAG, offset)].concat()
     }
+}
+
+pub fn stand_in() -> Vec<u8> {
+    let mut stored = Vec::new();
+    block::pack(&mut stored, STAND_IN, Codec::Plain);
+    stored
+}
+
+pub fn is_stand_in(stored_public: &[u8]) -> bool {
+    stored_public.get(block::HEADER_BYTES..) == Some(STAND_IN)
 }
 
 fn put_mark(out: &mut Vec<u8>, mark: Mark) {
@@ -137,8 +152,19 @@ impl FrameReader {
     }
 
     /// The next frame that is whole, with its public block as stored. For reading to the end of a file
-    /// whose end is not known: after a crash, or while another process writes it.
-    pub fn next_whole(&mut self) -> Result<Option<(Frame, Bytes)>, LogError> {
+    /// whose end is not known: after a crash, or while another process writes it. `sealed` is where the
+    /// manifest's segments end.
+    pub fn next_whole(&mut self, sealed: OpId) -> Result<Option<(Frame, Bytes)>, LogError> {
+        match self.next_undamaged()? {
+            Some((frame, public)) if is_stand_in(&public) && frame.mark.last_op > sealed => {
+                (self.offset, self.next_seq) = (frame.offset, frame.seq);
+                Ok(None)
+            }
+            found => Ok(found),
+        }
+    }
+
+    fn next_undamaged(&mut self) -> Result<Option<(Frame, Bytes)>, LogError> {
         if let Some(found) = self.try_whole()? {
             return Ok(Some(found));
         }

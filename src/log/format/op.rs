@@ -152,6 +152,19 @@ pub fn write_sharing(out: &mut Vec<u8>, op: &NewOp, place: Range<usize>) {
     put_varint(out, place.len() as u64);
 }
 
+/// Brings ops that are strewn over memory into the CPU's cache. In a loop of their own, the misses overlap.
+pub fn warm<'a>(ops: impl Iterator<Item = &'a [u8]>) {
+    const CACHE_LINE: usize = 64;
+    let mut all = 0;
+    for bytes in ops {
+        // The CPU fetches the rest of a long one by itself.
+        for line in 0..8 {
+            all ^= bytes.get(line * CACHE_LINE).or(bytes.last()).unwrap_or(&0);
+        }
+    }
+    std::hint::black_box(all);
+}
+
 /// The op `by` supersedes the PUT `victim`. A kill is stored for as long as `by` is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kill {

@@ -9,11 +9,13 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 
 use super::block;
@@ -29,6 +31,25 @@ pub const MAGIC: Magic = b"slotcarS";
 const POINTER_BYTES: u64 = block::HEADER_BYTES as u64 + 8;
 /// Blocks up to this size may be shared by small buckets, so the last one read is worth keeping.
 const CACHED_BYTES: usize = 16 << 10;
+
+const CACHED_DIRECTORY_BYTES: usize = 4 << 20;
+
+/// By [`Segment::opening`] and offset. A new client looks up each of its buckets twice in every segment.
+static DIRECTORY_BLOCKS: LazyLock<Cache<(u64, u64), Bytes, ByLength, foldhash::fast::RandomState>> =
+    LazyLock::new(|| {
+        let (blocks, bytes) = (CACHED_DIRECTORY_BYTES >> 12, CACHED_DIRECTORY_BYTES as u64);
+        Cache::with(blocks, bytes, ByLength, Default::default(), Default::default())
+    });
+static OPENINGS: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone)]
+struct ByLength;
+
+impl Weighter<(u64, u64), Bytes> for ByLength {
+    fn weight(&self, _: &(u64, u64), block: &Bytes) -> u64 {
+        block.len() as u64 + 128
+    }
+}
 
 /// The first damage that was found in a log.
 pub type Damage = Arc<OnceLock<String>>;
@@ -149,6 +170,8 @@ pub struct Segment {
     pub number: u64,
     pub bytes: u64,
     pub meta: Meta,
+    /// No other open segment in the process has it, or ever will.
+    opening: u64,
     index: Vec<(u64, u64)>,
     filter: Filter,
     file: Handle,
@@ -172,6 +195,7 @@ impl Segment {
             number,
             bytes,
             meta,
+            opening: OPENINGS.fetch_add(1, Ordering::Relaxed),
             index,
             filter,
             file,
@@ -213,7 +237,10 @@ impl Segment {
         }
         let before = &self.index[..self.index.partition_point(|&(first, _)| first <= hash)];
         let Some(&(_, offset)) = before.last() else { return Ok(None) };
-        let block = self.block(offset)?;
+        let block = DIRECTORY_BLOCKS.get_or_insert_with(&(self.opening, offset), || {
+            // A copy, as the block was read with more bytes than its own.
+            self.block(offset).map(|block| Bytes::copy_from_slice(&block))
+        })?;
         let find = |mut reader: Reader| {
             while !reader.is_empty() {
                 let (found, entry) = (reader.bytes()?, reader.bytes()?);

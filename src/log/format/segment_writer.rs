@@ -123,6 +123,14 @@ impl<'a> SegmentWriter<'a> {
         self.grew(kill.victim, self.block_bytes / 8)
     }
 
+    /// All kills of a bucket whose ops have never been compacted, in any order.
+    pub fn fresh_kills(&mut self, kills: &mut [Kill]) -> Result<(), LogError> {
+        kills.sort_unstable();
+        self.meta.unapplied += kills.len() as u64;
+        self.meta.dead_puts += kills.iter().filter(|kill| kill.victim > self.meta.after).count() as u64;
+        kills.iter().try_for_each(|kill| self.kill(*kill))
+    }
+
     fn grew(&mut self, last: OpId, full: usize) -> Result<(), LogError> {
         self.extent_last = last;
         if self.extent_start > 0 && self.block.len() - self.extent_start > self.small_bytes() {

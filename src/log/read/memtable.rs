@@ -15,7 +15,7 @@ use crate::codec::Reader;
 use crate::ids::OpId;
 use crate::log::LogError;
 use crate::log::format::batch::Public;
-use crate::log::format::op::{Kill, Stored, Totals};
+use crate::log::format::op::{self, Kill, Stored, Totals};
 use crate::log::format::segment::Segment;
 use crate::log::format::segment_writer::SegmentWriter;
 
@@ -98,9 +98,12 @@ impl Memtable {
         &pieces[pieces.partition_point(|piece| piece.totals.last <= after)..]
     }
 
+    fn bytes_of(&self, piece: &Piece) -> &[u8] {
+        &self.frames[piece.frame as usize].0[piece.ops.start as usize..piece.ops.end as usize]
+    }
+
     fn ops(&self, piece: &Piece) -> impl Iterator<Item = Stored<'_>> {
-        let (raw, shared) = &self.frames[piece.frame as usize];
-        let mut ops = Reader(&raw[piece.ops.start as usize..piece.ops.end as usize]);
+        let (mut ops, shared) = (Reader(self.bytes_of(piece)), &self.frames[piece.frame as usize].1);
         // They were checked on the way in, so this stops only at the end.
         std::iter::from_fn(move || Stored::read(&mut ops, shared).ok())
     }
@@ -148,20 +151,16 @@ impl Memtable {
         out
     }
 
-    /// Writes every op and kill as it is. `after` is where the memtable's range begins.
-    pub fn seal(&self, after: OpId, out: &mut SegmentWriter) -> Result<(), LogError> {
+    /// Writes every op and kill as it is.
+    pub fn seal(&self, out: &mut SegmentWriter) -> Result<(), LogError> {
         let mut buckets: Vec<_> = self.buckets.iter().map(|(key, bucket)| (bucket.hash, &**key, bucket)).collect();
         buckets.sort_unstable_by_key(|&(hash, key, _)| (hash, key));
         let mut kills = Vec::new();
         for (hash, key, bucket) in buckets {
+            op::warm(bucket.pieces.iter().take(64).map(|piece| self.bytes_of(piece)));
             bucket.pieces.iter().flat_map(|piece| self.ops(piece)).try_for_each(|op| out.op(&op))?;
             kills.clone_from(&bucket.kills);
-            kills.sort_unstable();
-            for kill in &kills {
-                out.kill(*kill)?;
-            }
-            out.meta.unapplied += kills.len() as u64;
-            out.meta.dead_puts += kills.iter().filter(|kill| kill.victim > after).count() as u64;
+            out.fresh_kills(&mut kills)?;
             out.end_bucket(hash, key, bucket.pieces.last().map_or(0, |piece| piece.totals.live))?;
         }
         Ok(())

@@ -4,7 +4,7 @@
 //! disk as it is needed, so a slow server costs a buffer and an open file.
 //!
 //! A copy that ends before the log's sealed ops do gets segments. If it ends inside one, it gets the
-//! rest of that one, cut out on the way. From there on it gets frames.
+//! rest of that one, cut out on the way. From there on it gets frames, up to the next stand-in.
 
 use std::io;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::log::compact::merge;
 use crate::log::error::Doing;
 use crate::log::files::disk::{self, FORMAT, PREAMBLE_BYTES};
 use crate::log::format::block::{self, Codec};
-use crate::log::format::frames::FrameReader;
+use crate::log::format::frames::{self, FrameReader};
 use crate::log::format::segment::{self, Segment};
 use crate::log::format::segment_writer::SegmentWriter;
 use crate::log::shared::Durable;
@@ -129,6 +129,10 @@ impl Shipper {
                 Some(frame) if frame.seq <= self.overlap && frame.mark.last_op <= self.sent.last_op => {}
                 Some(frame) => {
                     let public = reader.stored_public(&frame).map_err(|error| self.note(error))?;
+                    if frames::is_stand_in(&public) {
+                        self.reader = None;
+                        break;
+                    }
                     self.push(Event::Frame { mark: frame.mark }, &public, send)?;
                     (self.sent, self.overlap) = (frame.mark, FrameSeq(0));
                 }

@@ -44,6 +44,69 @@ fn a_tail_torn_at_any_byte_is_cut_off() {
     }
 }
 
+/// The ids of the ops that `slotcar tail` would show next.
+fn inspect(inspector: &mut Inspector) -> Vec<u64> {
+    let mut ids = Vec::new();
+    let mut note = |record: Record| {
+        ids.extend(if let Record::Op(_, op) = record { Some(op.id.0) } else { None });
+        Ok::<_, LogError>(())
+    };
+    inspector.read_new(&mut note).unwrap();
+    ids
+}
+
+#[test]
+fn a_batch_that_is_sealed_at_once_survives_with_its_private_part_or_not_at_all() {
+    let mut outcomes = std::collections::BTreeSet::new();
+    for steps in 0..40 {
+        let options = roomy();
+        let (dir, mut writer, mut author) = new_log(options.clone());
+        author.commit(&mut writer, "b", 0..2);
+        let mut inspector = Inspector::open(dir.path(), Box::new(|_| true)).unwrap();
+        assert_eq!(inspect(&mut inspector), [1, 2]);
+        let (before, mut batch) = (author.clone(), Batch::default());
+        author.write(&mut batch, "b", 1, None);
+        author.write(&mut batch, "b", 2, Some(&[b'x'; 2000]));
+        options.faults.fail_after(Some(steps));
+        let is_written = writer.append_sealed(&mut batch, b"redo").is_ok();
+        options.faults.fail_after(None);
+        drop(writer);
+
+        let shown = inspect(&mut inspector);
+        let is_latest = Inspector::latest_private(dir.path(), |private| Ok(private == b"redo")).unwrap();
+        let mut writer = Writer::open_with(dir.path(), options).unwrap();
+        let is_kept = writer.last_frame() == FrameSeq(2);
+        let mut replayed = Vec::new();
+        let keep = |_, private: &[u8]| {
+            replayed.extend_from_slice(private);
+            Ok::<_, LogError>(())
+        };
+        writer.replay(FrameSeq(1), keep).unwrap();
+        assert_eq!((replayed == b"redo", shown == [1025, 1026]), (is_kept, is_kept), "after {steps} steps");
+        assert!(is_kept || (shown.is_empty() && is_latest != Some(true)), "after {steps} steps");
+        outcomes.insert((is_written, is_kept));
+
+        let mut author = if is_kept { author } else { before };
+        author.commit(&mut writer, "b", [3]);
+        author.check(&Log::open_read_only(dir.path()).unwrap().view().unwrap());
+        assert_eq!(inspect(&mut inspector).len(), 1);
+    }
+    assert!(outcomes.into_iter().eq([(false, false), (false, true), (true, true)]));
+}
+
+#[test]
+fn a_manifest_that_lacks_the_segment_of_a_stand_in_with_frames_behind_it_is_damage() {
+    let (dir, mut writer, mut author) = new_log(roomy());
+    let (path, mut batch) = (dir.path().join("manifest"), Batch::default());
+    let earlier = fs::read(&path).unwrap();
+    author.write(&mut batch, "b", 1, Some(b"{}"));
+    writer.append_sealed(&mut batch, b"redo").unwrap();
+    author.commit(&mut writer, "b", [2]);
+    drop(writer);
+    fs::write(&path, earlier).unwrap();
+    assert_damaged(Writer::open_with(dir.path(), roomy()), "an earlier manifest");
+}
+
 #[test]
 fn a_flipped_byte_in_any_synced_frame_is_damage() {
     let (dir, mut writer, mut author) = new_log(roomy());

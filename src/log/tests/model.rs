@@ -156,7 +156,8 @@ impl World {
     fn append_batch(&mut self, batch: &mut Batch) -> Result<(), LogError> {
         let frame = FrameSeq(self.writer().last_frame().0 + 1);
         self.frames.insert(frame, self.author.clone());
-        assert_eq!(self.writer().append(batch, &frame.0.to_le_bytes())?, frame);
+        let append = if batch.can_seal() && self.rng.u32(..6) == 0 { Writer::append_sealed } else { Writer::append };
+        assert_eq!(append(self.writer(), batch, &frame.0.to_le_bytes())?, frame);
         Ok(())
     }
 

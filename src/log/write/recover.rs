@@ -96,7 +96,7 @@ pub fn read(dir: &Path, options: Options, writable: bool) -> Result<(Arc<Log>, F
     let mut reader = FrameReader::open(&folder, unsealed.next().map_or(FrameSeq(1), |start| start.first), writable)?;
     let mut mark = reader.start.before;
     loop {
-        while let Some((frame, stored)) = reader.next_whole()? {
+        while let Some((frame, stored)) = reader.next_whole(sealed_op)? {
             if frame.mark.last_op > sealed_op.max(mark.last_op) {
                 let raw = block::unpack(stored).map_err(|_| reader.malformed(&frame))?;
                 memtable.insert(&Public::parse(&raw, mark, frame.mark).map_err(|_| reader.malformed(&frame))?);

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashSet;
@@ -23,6 +23,7 @@ use crate::log::format::block::{self, Codec, MAX_RAW_BYTES};
 use crate::log::format::frames::{self, FrameReader, FrameWriter};
 use crate::log::format::manifest::{self, Generation, Manifest};
 use crate::log::format::segment::{self, Segment};
+use crate::log::format::segment_writer::SegmentWriter;
 use crate::log::read::memtable::{Body, Memtable};
 use crate::log::shared::{Durable, State};
 use crate::log::{Batch, Commit, FrameSeq, Header, Log, LogError, Mark, Options, Touched};
@@ -149,13 +150,52 @@ impl Writer {
         let may_share = self.log.header().format() > FORMAT;
         let (raw, mark) = (batch.encode(may_share), batch.mark_after(self.written.mark));
         batch.clear();
-        if raw.len().max(private.len()) > MAX_RAW_BYTES {
-            let error = io::Error::new(io::ErrorKind::FileTooLarge, "one frame would be larger than 2 GiB");
-            return Err(self.log.poison(LogError::io("write to", &self.log.folder.path, error)));
-        }
+        self.check_size(raw.len().max(private.len()))?;
         let mut stored = Vec::new();
         block::pack(&mut stored, &raw, Codec::Lz4);
         self.append_public(&raw, &stored, mark, private)
+    }
+
+    /// Like [`Self::append`] and [`Self::sync`] for a large batch that [`Batch::can_seal`], in a log of format 2. Its
+    /// ops are written once, as a segment. The batch keeps its memory.
+    pub fn append_sealed(&mut self, batch: &mut Batch, private: &[u8]) -> Result<FrameSeq, LogError> {
+        assert!(batch.can_seal(), "a segment holds nothing but ops");
+        let appended = self.try_append_sealed(batch, private).map_err(|error| self.log.poison(error));
+        batch.reset();
+        appended
+    }
+
+    fn try_append_sealed(&mut self, batch: &Batch, private: &[u8]) -> Result<FrameSeq, LogError> {
+        self.check_size(private.len())?;
+        self.freeze(0)?;
+        let before = self.written.mark;
+        let after = Durable { mark: batch.mark_after(before), frame: FrameSeq(self.written.frame.0 + 1) };
+        if !batch.follows(before) {
+            return Err(self.out_of_order(after.mark));
+        }
+        let fill = |out: &mut SegmentWriter| batch.seal(out);
+        let (segment, ()) = upkeep::write_segment(&self.log, before.last_op, after.mark.last_op, Duration::ZERO, fill)?;
+        self.file.append(after.frame, after.mark, &frames::stand_in(), private)?;
+        self.file.sync()?;
+        self.log.install(&segment, after.frame, |state| (state.durable, state.last_op_at) = (after, Instant::now()))?;
+        self.written = after;
+        self.log.synced.notify_all();
+        self.forget_changes();
+        self.next_file()?;
+        Ok(after.frame)
+    }
+
+    fn check_size(&self, part: usize) -> Result<(), LogError> {
+        if part > MAX_RAW_BYTES {
+            let error = io::Error::new(io::ErrorKind::FileTooLarge, "one frame would be larger than 2 GiB");
+            return Err(self.log.poison(LogError::io("write to", &self.log.folder.path, error)));
+        }
+        Ok(())
+    }
+
+    fn out_of_order(&self, mark: Mark) -> LogError {
+        let reason = format_args!("a frame that ends at {mark:?} is out of order after {:?}", self.written.mark);
+        segment::note(&self.log.damage, LogError::damaged(&self.log.folder.path, reason))
     }
 
     /// `stored` is `raw` as a block, and `mark` is the log's after it.
@@ -171,14 +211,12 @@ impl Writer {
 
     fn try_append(&mut self, raw: &Bytes, stored: &[u8], mark: Mark, private: &[u8]) -> Result<FrameSeq, LogError> {
         let before = self.written.mark;
-        let public = Public::parse(raw, before, mark).map_err(|_| {
-            let reason = format_args!("a frame that ends at {mark:?} is out of order after {before:?}");
-            segment::note(&self.log.damage, LogError::damaged(&self.log.folder.path, reason))
-        })?;
+        let public = Public::parse(raw, before, mark).map_err(|_| self.out_of_order(mark))?;
         self.make_room(&public)?;
         let seq = FrameSeq(self.written.frame.0 + 1);
         self.file.append(seq, mark, stored, private)?;
         self.written = Durable { mark, frame: seq };
+        self.log.appended_bytes.fetch_add(raw.len(), Ordering::Relaxed);
 
         if !public.groups.is_empty() {
             let part = {
@@ -231,13 +269,27 @@ impl Writer {
         if memtable_is_full {
             self.freeze(1)?;
         }
-        if (memtable_is_full || file_is_full) && self.file.start.first <= self.written.frame {
+        if memtable_is_full || file_is_full { self.next_file() } else { Ok(()) }
+    }
+
+    fn next_file(&mut self) -> Result<(), LogError> {
+        if self.file.start.first <= self.written.frame {
             self.sync()?;
-            let first = FrameSeq(self.written.frame.0 + 1);
+            let (first, file_bytes) = (FrameSeq(self.written.frame.0 + 1), self.log.options.frame_file_bytes);
             self.file = FrameWriter::create(&self.log.folder, first, self.written.mark, file_bytes)?;
             self.log.state.lock().files.push_back(self.file.start);
         }
         Ok(())
+    }
+
+    /// Returns when every op is in a segment, so that all frames so far can go once they are released.
+    pub fn seal_all(&mut self) -> Result<(), LogError> {
+        self.next_file().and_then(|()| self.freeze(0)).map_err(|error| self.log.poison(error))
+    }
+
+    /// Does at once what the sealer would do soon.
+    pub fn remove_spent_files(&self) {
+        upkeep::remove_spent_files(&self.log);
     }
 
     /// Hands the open memtable to the sealer, and returns when at most `max_frozen` wait for it.

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::BufReader;
 use tokio::net::{TcpStream, UnixStream};
-use tokio_postgres::{Client, NoTls, Row};
+use tokio_postgres::{Client, NoTls, Row, Statement};
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -53,6 +54,8 @@ pub const GREETING: &str = "\
             WHERE current_setting(name, true) IS NOT NULL)";
 
 pub const APPLICATION_NAME: &str = "slotcar";
+/// tokio-postgres would ask the kernel for 8 KiB at a time.
+const READ_BYTES: usize = 128 << 10;
 
 type Socket = Either<Either<TcpStream, UnixStream>, Box<tokio_rustls::client::TlsStream<TcpStream>>>;
 
@@ -102,7 +105,7 @@ impl Source {
         ]));
         self.within_connect_timeout(async {
             // `dial` has already dealt with TLS.
-            let socket = Deadline::new(self.dial().await?, self.query_timeout());
+            let socket = Deadline::new(BufReader::with_capacity(READ_BYTES, self.dial().await?), self.query_timeout());
             let (client, driver) =
                 login.connect_raw(socket, NoTls).await.map_err(|e| SourceError::from(e).at_login())?;
             let driver = AbortOnDropHandle::new(tokio::spawn(async {
@@ -111,7 +114,8 @@ impl Source {
                 }
             }));
             let row = client.query_typed_one(GREETING, &[]).await?;
-            Ok(Connection { version: check_greeting(row.try_get(0)?, row.try_get(1)?)?, client, _driver: driver })
+            let version = check_greeting(row.try_get(0)?, row.try_get(1)?)?;
+            Ok(Connection { client, version, statements: Default::default(), _driver: driver })
         })
         .await
     }
@@ -223,6 +227,7 @@ pub fn from_json<T: serde::de::DeserializeOwned>(row: &Row) -> Result<T, SourceE
 pub struct Connection {
     client: Client,
     version: u32,
+    statements: parking_lot::Mutex<Vec<(&'static str, Statement)>>,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -230,6 +235,16 @@ impl Connection {
     /// As in `server_version_num`.
     pub fn version(&self) -> u32 {
         self.version
+    }
+
+    /// For a query that is run for every table or chunk, and takes longer to plan than to run.
+    pub async fn prepared(&self, sql: &'static str) -> Result<Statement, SourceError> {
+        if let Some((_, statement)) = self.statements.lock().iter().find(|(known, _)| *known == sql) {
+            return Ok(statement.clone());
+        }
+        let statement = self.client.prepare(sql).await?;
+        self.statements.lock().push((sql, statement.clone()));
+        Ok(statement)
     }
 }
 

@@ -10,6 +10,17 @@ use crate::ids::Lsn;
 use crate::postgres::PgType;
 use crate::value::{Value, ValueOptions};
 
+/// Appends what [`convert`] gives. The common types are made in place, as moving a value costs more than making it.
+#[inline]
+pub fn push<'a>(row: &mut Vec<Value<'a>>, kind: &PgType, text: &'a str, options: ValueOptions) {
+    match kind {
+        PgType::Text | PgType::Json | PgType::Enum(_) => row.push(Value::Text(Cow::Borrowed(text))),
+        PgType::Integer if let Ok(integer) = text.parse() => row.push(Value::Integer(integer)),
+        PgType::Bool => row.push(Value::Integer((text == "t").into())),
+        _ => row.push(convert(kind, text, options)),
+    }
+}
+
 #[inline]
 pub fn convert<'a>(kind: &PgType, text: &'a str, options: ValueOptions) -> Value<'a> {
     let converted = match kind {

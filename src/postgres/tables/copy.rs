@@ -11,9 +11,9 @@ use std::pin::pin;
 use futures_util::TryStreamExt;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::{Deserialize, Serialize};
-use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::Type;
 
+use super::copy_binary::Wire;
 use crate::postgres::connect::connection::parse;
 use crate::postgres::{Column, Connection, Membership, Snapshot, SourceError, TableShape};
 
@@ -67,14 +67,12 @@ impl Layout {
         super::catalog::quote_own(&self.names)
     }
 
-    /// Each line holds the layout's columns and then the tuple's place.
-    pub fn copy_statement(&self, condition: &str) -> String {
-        let columns: String = self.columns.iter().map(|column| escape_identifier(&column.name) + ", ").collect();
+    /// Each line holds the layout's columns and then, `with_places`, the tuple's place.
+    fn copy_statement(&self, condition: &str, with_places: bool) -> String {
+        let columns = self.columns.iter().map(|column| escape_identifier(&column.name));
+        let columns = Vec::from_iter(columns.chain(with_places.then(|| "ctid".into()))).join(", ");
         let filter = self.membership.row_filter.as_deref().unwrap_or("true");
-        format!(
-            "COPY (SELECT {columns}ctid FROM ONLY {} WHERE ({filter}) AND {condition}) TO STDOUT",
-            self.quoted_name()
-        )
+        format!("COPY (SELECT {columns} FROM ONLY {} WHERE ({filter}) AND {condition}) TO STDOUT", self.quoted_name())
     }
 }
 
@@ -89,6 +87,8 @@ impl fmt::Display for Layout {
 #[derive(Default)]
 pub struct Chunk {
     pub text: Vec<u8>,
+    /// If `text` is binary.
+    pub wires: Option<Vec<Wire>>,
     pub read: Range<u64>,
     /// The rest of the range, if the rows were too wide to take them all.
     pub unread: Range<u64>,
@@ -101,6 +101,8 @@ impl Chunk {
     }
 
     pub const PAGE: u64 = 1 << 16;
+    /// In nearly every build of Postgres. It only sizes chunks.
+    pub const PAGE_BYTES: u64 = 8192;
 }
 
 pub struct Reread {
@@ -128,7 +130,7 @@ pub async fn writers(connection: &Connection, oid: u32) -> Result<Vec<Writer>, S
                  AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
                  AND l.mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
                  AND coalesce(a.state, '') NOT LIKE 'idle in transaction%'";
-    let rows = connection.query_typed(sql, &[(&oid, Type::OID)]).await?;
+    let rows = connection.query(&connection.prepared(sql).await?, &[&oid]).await?;
     rows.iter().map(|row| Ok(Writer { transaction: row.try_get(0)?, pid: row.try_get(1)? })).collect()
 }
 
@@ -158,40 +160,36 @@ impl<'a> Locked<'a> {
         layout: &'a Layout,
         row_security: bool,
     ) -> Result<Option<Self>, SourceError> {
+        const MAY_LOCK: &str = "SELECT has_table_privilege($1::oid, 'SELECT') IS TRUE";
+        // The last two tests are of the present, where pg_class and pg_attribute show the snapshot.
+        const SHAPE: &str = "
+            SELECT pg_current_snapshot()::text, c.oid::text, c.relfilenode::text,
+                   (pg_relation_size(c.oid) / current_setting('block_size')::int)::text,
+                   a.attnum::text, a.attname::text, a.atttypid::text, a.atttypmod::text
+            FROM pg_class c LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
+            WHERE c.oid = $1::text::regclass AND c.relfilenode = pg_relation_filenode(c.oid)
+              AND a.attname::text IS NOT DISTINCT FROM
+                  (pg_identify_object_as_address(c.tableoid, c.oid, a.attnum)).object_names[3]";
+        let (may_lock, shape) = (connection.prepared(MAY_LOCK).await?, connection.prepared(SHAPE).await?);
         let table = layout.quoted_name();
-        let may_lock = "SELECT has_table_privilege($1, 'SELECT') IS TRUE";
         // A role with single columns may not use LOCK. A query takes the same lock, but its snapshot first.
-        let lock = match connection.query_typed_one(may_lock, &[(&layout.oid, Type::OID)]).await?.try_get(0)? {
+        let lock = match connection.query_one(&may_lock, &[&layout.oid]).await?.try_get(0)? {
             true => format!("LOCK TABLE ONLY {table} IN ACCESS SHARE MODE"),
             false => format!("SELECT FROM ONLY {table} LIMIT 0"),
         };
-        // The last two tests are of the present, where pg_class and pg_attribute show the snapshot.
-        let sql = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
-             SET LOCAL row_security = {row_security};
-             {lock};
-             SELECT pg_current_snapshot(), c.oid, c.relfilenode,
-                    pg_relation_size(c.oid) / current_setting('block_size')::int,
-                    a.attnum, a.attname, a.atttypid, a.atttypmod
-             FROM pg_class c LEFT JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
-             WHERE c.oid = {}::regclass AND c.relfilenode = pg_relation_filenode(c.oid)
-               AND a.attname::text IS NOT DISTINCT FROM
-                   (pg_identify_object_as_address(c.tableoid, c.oid, a.attnum)).object_names[3]",
-            escape_literal(&table)
-        );
-        let reply = match connection.simple_query(&sql).await.map_err(SourceError::from) {
+        let begin =
+            format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL row_security = {row_security}; {lock}");
+        let reply = async {
+            connection.batch_execute(&begin).await?;
+            connection.query(&shape, &[&table]).await
+        };
+        let reply = match reply.await.map_err(SourceError::from) {
             // No such table, no such schema, or no longer a table.
             Err(error) if matches!(error.code(), Some("42P01" | "3F000" | "42809")) => return Ok(None),
             reply => reply?,
         };
-        let rows: Vec<[&str; 8]> = (reply.iter())
-            .filter_map(|message| match message {
-                SimpleQueryMessage::Row(row) => {
-                    Some(std::array::from_fn(|at| row.try_get(at).ok().flatten().unwrap_or("")))
-                }
-                _ => None,
-            })
-            .collect();
+        let rows: Vec<[&str; 8]> =
+            reply.iter().map(|row| std::array::from_fn(|at| row.try_get(at).unwrap_or(""))).collect();
         let Some(&[snapshot, oid, relfilenode, pages, ..]) = rows.first() else { return Ok(None) };
         let is_there = |column: &Column| {
             let wanted = [
@@ -214,20 +212,33 @@ impl<'a> Locked<'a> {
         Ok(self.connection)
     }
 
-    /// Stops after the row that takes the text to `max_bytes`.
-    pub async fn chunk(self, range: Range<u64>, max_bytes: usize) -> Result<(Chunk, Option<Connection>), SourceError> {
+    /// Stops after the row that takes the text to `max_bytes`. To tell where that was, it must read `with_places`,
+    /// which costs Postgres a sixth more. Without them it then gives no chunk.
+    pub async fn chunk(
+        self,
+        range: Range<u64>,
+        max_bytes: usize,
+        with_places: bool,
+    ) -> Result<(Option<Chunk>, Option<Connection>), SourceError> {
         // Leaves only the plans that give tuples in the order of their places.
         const IN_ORDER: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_tidscan = on;
             SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off;
             SET LOCAL max_parallel_workers_per_gather = 0; SET LOCAL synchronize_seqscans = off";
         self.connection.batch_execute(IN_ORDER).await?;
         let condition = format!("ctid >= {} AND ctid < {}", Chunk::tid(range.start), Chunk::tid(range.end));
-        let (text, connection) = self.up_to(&condition, max_bytes).await?;
+        let wires =
+            if with_places { None } else { self.layout.columns.iter().map(Wire::of).collect::<Option<Vec<_>>>() };
+        let format = if wires.is_some() { " (FORMAT binary)" } else { "" };
+        let statement = self.layout.copy_statement(&condition, with_places) + format;
+        let stored_bytes = (range.end - range.start) / Chunk::PAGE * Chunk::PAGE_BYTES;
+        let expected_bytes = max_bytes.min((stored_bytes + stored_bytes / 4) as usize);
+        let (text, connection) = self.up_to(&statement, Vec::with_capacity(expected_bytes), max_bytes).await?;
         let end = match connection {
             Some(_) => range.end,
+            None if !with_places => return Ok((None, None)),
             None => last_place(&text).filter(|last| range.contains(last)).ok_or(crate::codec::Malformed)? + 1,
         };
-        Ok((Chunk { text, read: range.start..end, unread: end..range.end }, connection))
+        Ok((Some(Chunk { text, wires, read: range.start..end, unread: end..range.end }), connection))
     }
 
     pub async fn by_keys(
@@ -242,7 +253,8 @@ impl<'a> Locked<'a> {
         let is_row = |key: &Vec<_>| key.iter().zip(&comparisons).map(equal).collect::<Vec<_>>().join(" AND ");
         let wanted = keys.iter().map(is_row).collect::<Vec<_>>().join(" OR ");
         let snapshot = self.snapshot.clone();
-        let (text, connection) = self.up_to(&format!("({wanted})"), max_bytes).await?;
+        let statement = self.layout.copy_statement(&format!("({wanted})"), false);
+        let (text, connection) = self.up_to(&statement, Vec::new(), max_bytes).await?;
         let exhausted_keys = if connection.is_some() { keys.to_vec() } else { Vec::new() };
         Ok((Reread { snapshot, text, exhausted_keys }, connection))
     }
@@ -279,7 +291,7 @@ impl<'a> Locked<'a> {
         batch_bytes: usize,
         mut deliver: impl FnMut(Vec<u8>) -> F,
     ) -> Result<Option<Connection>, SourceError> {
-        let mut rows = pin!(self.connection.copy_out(&self.layout.copy_statement("true")).await?);
+        let mut rows = pin!(self.connection.copy_out(&self.layout.copy_statement("true", false)).await?);
         let mut text = Vec::new();
         while let Some(row) = rows.try_next().await? {
             text.extend_from_slice(&row);
@@ -291,12 +303,16 @@ impl<'a> Locked<'a> {
         Ok(deliver(text).await.then_some(connection))
     }
 
-    async fn up_to(self, condition: &str, max_bytes: usize) -> Result<(Vec<u8>, Option<Connection>), SourceError> {
-        let mut rows = pin!(self.connection.copy_out(&self.layout.copy_statement(condition)).await?);
-        let mut text = Vec::new();
+    async fn up_to(
+        self,
+        statement: &str,
+        mut text: Vec<u8>,
+        max_bytes: usize,
+    ) -> Result<(Vec<u8>, Option<Connection>), SourceError> {
+        let mut rows = pin!(self.connection.copy_out(statement).await?);
         while let Some(row) = rows.try_next().await? {
             text.extend_from_slice(&row);
-            if is_full(&text, max_bytes) {
+            if text.len() >= max_bytes {
                 return Ok((text, None));
             }
         }

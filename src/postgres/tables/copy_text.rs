@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use crate::bytemask::{self, is};
 use crate::codec::Malformed;
 
 /// Buffers that are reused from line to line.
@@ -27,24 +28,55 @@ impl Rows {
         line: &'a [u8],
     ) -> Result<impl ExactSizeIterator<Item = Option<&'a str>> + Clone + use<'a>, Malformed> {
         let text = str::from_utf8(line).map_err(|_| Malformed)?;
+        if self.find_fields(text)? < text.len() { Err(Malformed) } else { Ok(self.fields_of(text)) }
+    }
+
+    /// Takes the first line off `lines`, with its newline.
+    #[inline]
+    pub fn take_line<'a, 'text: 'a>(
+        &'a mut self,
+        lines: &mut &'text str,
+    ) -> Result<impl ExactSizeIterator<Item = Option<&'a str>> + use<'a>, Malformed> {
+        let text = *lines;
+        *lines = text.get(self.find_fields(text)? + 1..).ok_or(Malformed)?;
+        Ok(self.fields_of(text))
+    }
+
+    /// Of the first line. Returns its length.
+    fn find_fields(&mut self, text: &str) -> Result<usize, Malformed> {
         self.fields.clear();
         self.unescaped.clear();
         let (mut start, mut escaped) = (0, false);
-        for at in memchr::memchr2_iter(b'\t', b'\\', line).chain([line.len()]) {
-            if line.get(at) == Some(&b'\\') {
+        let mut marks = bytemask::positions(text.as_bytes(), |b| is(b, b'\t') | is(b, b'\\') | is(b, b'\n'));
+        loop {
+            let at = marks.next().unwrap_or(text.len());
+            let mark = text.as_bytes().get(at).copied();
+            if mark == Some(b'\\') {
                 escaped = true;
                 continue;
+            } else if escaped {
+                let field = self.unescape(&text[start..at])?;
+                self.fields.push(field);
+            } else {
+                self.fields.push(Field::InLine(start..at));
             }
-            let field = if escaped { self.unescape(&text[start..at])? } else { Field::InLine(start..at) };
-            self.fields.push(field);
+            if mark != Some(b'\t') {
+                return Ok(at);
+            }
             (start, escaped) = (at + 1, false);
         }
-        let unescaped = self.unescaped.as_str();
-        Ok(self.fields.iter().map(move |field| match field {
-            Field::Null => None,
-            Field::InLine(span) => Some(&text[span.clone()]),
-            Field::Unescaped(span) => Some(&unescaped[span.clone()]),
-        }))
+    }
+
+    #[inline]
+    fn fields_of<'a>(&'a self, text: &'a str) -> impl ExactSizeIterator<Item = Option<&'a str>> + Clone {
+        self.fields.iter().map(
+            #[inline(always)]
+            move |field| match field {
+                Field::Null => None,
+                Field::InLine(span) => Some(&text[span.clone()]),
+                Field::Unescaped(span) => Some(&self.unescaped[span.clone()]),
+            },
+        )
     }
 
     fn unescape(&mut self, mut rest: &str) -> Result<Field, Malformed> {
@@ -99,6 +131,11 @@ mod tests {
         assert!(rows.split(b"").unwrap().eq([Some("")]));
         assert!(rows.split(b"a\\").is_err());
         assert!(rows.split(b"\xe9").is_err());
+
+        let mut lines = "1\ta\\nb\n\ncut";
+        assert!(rows.take_line(&mut lines).unwrap().eq([Some("1"), Some("a\nb")]));
+        assert!(rows.take_line(&mut lines).unwrap().eq([Some("")]));
+        assert!(rows.take_line(&mut lines).is_err());
     }
 
     #[test]

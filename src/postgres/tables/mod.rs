@@ -3,5 +3,6 @@
 pub mod access;
 pub mod catalog;
 pub mod copy;
+pub mod copy_binary;
 pub mod copy_text;
 pub mod snapshot;

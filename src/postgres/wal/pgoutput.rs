@@ -138,19 +138,33 @@ fn tuple<'a>(reader: &mut Reader<'a>) -> Result<Tuple<'a>, Malformed> {
     let columns = u16::from_be_bytes(reader.array()?);
     let start = reader.0;
     for _ in 0..columns {
-        cell(reader)?;
+        // Most text is ASCII, which is quicker to tell.
+        if let (_, Some(text)) = raw_cell(reader)?
+            && !text.is_ascii()
+        {
+            str::from_utf8(text).map_err(|_| Malformed)?;
+        }
     }
     Ok(Tuple { columns, cells: &start[..start.len() - reader.0.len()] })
 }
 
 #[inline]
 fn cell<'a>(reader: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
+    match raw_cell(reader)? {
+        (_, Some(text)) => simdutf8::basic::from_utf8(text).map(Cell::Text).map_err(|_| Malformed),
+        (b'n', None) => Ok(Cell::Null),
+        (_, None) => Ok(Cell::Unchanged),
+    }
+}
+
+/// Its kind, and its text if it has any.
+#[inline]
+fn raw_cell<'a>(reader: &mut Reader<'a>) -> Result<(u8, Option<&'a [u8]>), Malformed> {
     match reader.byte()? {
-        b'n' => Ok(Cell::Null),
-        b'u' => Ok(Cell::Unchanged),
+        kind @ (b'n' | b'u') => Ok((kind, None)),
         b't' => {
             let length = number(reader)? as usize;
-            str::from_utf8(reader.take(length)?).map(Cell::Text).map_err(|_| Malformed)
+            Ok((b't', Some(reader.take(length)?)))
         }
         _ => Err(Malformed),
     }

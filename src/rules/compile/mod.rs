@@ -39,6 +39,7 @@ pub fn compile(source: &str) -> Result<Rules, Diagnostics> {
     let tables: BTreeSet<_> = outputs.chain(plan.lookups.values().map(|rule| &rule.table)).cloned().collect();
     let values = document.options.values;
     Ok(Rules {
+        streams_by_id: Default::default(),
         source: source.to_owned(),
         fingerprint: plan.fingerprint(values),
         plan,

@@ -69,7 +69,7 @@ fn unfiltered(rule: &RowRule, only_id: bool) -> RowRule {
 fn bind(rules: Vec<RowRule>, names: &[(String, String)], columns: &[String]) -> Option<TablePlan> {
     let plan = Plan { buckets: [(Id::of(&()), rules)].into(), ..Plan::default() };
     let names = Vec::from_iter(names.iter().map(|(schema, name)| (schema.as_str(), name.as_str())));
-    TablePlan::bind(&plan, &names, &Vec::from_iter(columns.iter().map(String::as_str)))
+    TablePlan::bind(&plan, &plan.streams_by_id(), &names, &Vec::from_iter(columns.iter().map(String::as_str)))
 }
 
 fn make(rule: RowRule, row: &SourceRow) -> Made {

@@ -105,6 +105,44 @@ fn a_killed_copy_resumes_without_its_finished_chunks() {
 }
 
 #[test]
+fn a_large_first_copy_is_written_as_segments_through_kills_and_leaves_no_frames() {
+    let source = Postgres::start();
+    let sql = source.sql();
+    // Each row goes to 100 buckets, which makes 170 MB of ops from a small table.
+    sql.run(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, big text, readers jsonb);
+         INSERT INTO t SELECT g, 0, repeat(md5(g::text), 250), (SELECT jsonb_agg('u' || n) FROM generate_series(1, 100) n)
+           FROM generate_series(1, 210) g;
+         CREATE PUBLICATION powersync FOR TABLE t",
+    );
+    let rules = ALL_OF_T.replace("SELECT * FROM t", "'SELECT id, n, big FROM t WHERE auth.user_id() IN readers'");
+    let mut service = Service::run(&source, &rules).started();
+    let files = |service: &Service, suffix: &str| {
+        let logs = super::histories(service).into_iter().filter_map(|dir| std::fs::read_dir(dir.join("log")).ok());
+        let files = logs.flatten().flatten().filter(|file| file.file_name().to_string_lossy().ends_with(suffix));
+        Vec::from_iter(files.filter_map(|file| Some(file.metadata().ok()?.len())))
+    };
+    eventually("the history", || service.path("data/histories").exists());
+    for round in 1..=2 {
+        eventually("a segment to be begun", || files(&service, ".segment").len() > round);
+        service.kill();
+        sql.run(&format!("UPDATE t SET n = {round} WHERE id % 50 = 0; DELETE FROM t WHERE id % 70 = {round}"));
+        service.start();
+        service.wait_until_listening();
+    }
+    let client = SyncClient::connect(&service.url(), "u7");
+    client.wait("every row", |checkpoint| rows_of(checkpoint) == source_rows(&sql));
+    service.cli(&["verify"]).success();
+
+    service.stop();
+    service.wipe();
+    service.start();
+    service.wait_until_ready();
+    let frames = files(&service, ".frames");
+    assert!(frames.len() == 1 && frames[0] < 1 << 20, "{frames:?}");
+}
+
+#[test]
 fn rows_much_wider_than_their_pages_are_copied_in_bounded_chunks() {
     let source = Postgres::start();
     let sql = source.sql();
