@@ -31,6 +31,8 @@ const FRAME_BYTES: usize = 1 << 20;
 /// Nobody reads a first copy before it ends, so its ops gather into frames that become segments at once. That
 /// spares writing them twice. A crash loses the one that is gathering, and the one that is being written.
 const GATHERED_BYTES: usize = 28 << 20;
+/// Of those, for the row index. It is also held in the overlay, and counts there only when the frame is cut.
+const GATHERED_REDO_BYTES: usize = 10 << 20;
 /// Only after this much, so that a copy which is often cut short still gets on.
 const GATHER_AFTER: usize = 8 << 20;
 const GATHER_FOR: Duration = Duration::from_millis(500);
@@ -291,8 +293,9 @@ impl Store for Disk {
     }
 
     fn is_full(&self) -> bool {
-        self.batch.bytes() + self.entries.index.redo_bytes()
-            >= if self.gathers() { GATHERED_BYTES } else { FRAME_BYTES }
+        let redo = self.entries.index.redo_bytes();
+        let bytes = self.batch.bytes() + redo;
+        bytes >= FRAME_BYTES && (bytes >= GATHERED_BYTES || redo >= GATHERED_REDO_BYTES || !self.gathers())
     }
 
     fn cut(&mut self, delta: Delta) -> Result<(), StateError> {

@@ -95,7 +95,7 @@ pub struct Settings {
     pub max_row_bytes: usize,
     /// The most tuple positions in one chunk.
     pub chunk_span: u64,
-    /// How many whole chunks may be in memory or on their way.
+    /// No further chunk is asked for while this many whole ones are in memory or on their way.
     pub chunks_in_flight: usize,
     pub rollback_window_ms: u64,
     /// What [`Effect::RememberColumns`] has been given in this folder.

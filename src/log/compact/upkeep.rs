@@ -25,6 +25,8 @@ const SEAL_RETRY: Duration = Duration::from_secs(1);
 const MERGE_RETRY: Duration = Duration::from_secs(30);
 /// Syncing as we go keeps a commit's fsync from queueing behind a whole merged segment.
 const SYNC_EVERY_BYTES: u64 = 8 << 20;
+/// Not in a merge, which would then keep the disk busy for every commit, instead of for a few.
+const BEGIN_SYNC_EVERY_BYTES: u64 = 1 << 20;
 /// A merge gives way for at most a second for this much input, so it keeps up under any load.
 const BYTES_PER_SECOND_GIVEN: f64 = 50e6;
 /// Ops that come faster than this are taken for a backlog.
@@ -133,7 +135,7 @@ fn seal(log: &Log) -> Result<bool, LogError> {
         (state.sealed.through(), state.frozen.front().cloned())
     };
     let Some(frozen) = frozen else { return Ok(false) };
-    let (segment, ()) = write_segment(log, after, frozen.through, Duration::ZERO, |out| match &*frozen.part.read() {
+    let (segment, ()) = write_segment(log, after, frozen.through, None, |out| match &*frozen.part.read() {
         Body::Memory(memtable) => memtable.seal(out),
         Body::Sealed(_) => Err(LogError::damaged(&log.folder.path, "a memtable was sealed twice")),
     })?;
@@ -166,7 +168,7 @@ fn merge(log: &Log, quiet: bool) -> Result<bool, LogError> {
     let before: u64 = inputs.iter().map(|input| input.bytes).sum();
     let patience = Duration::from_secs_f64(before as f64 / BYTES_PER_SECOND_GIVEN);
     let (segment, crowded) =
-        write_segment(log, after, through, patience, |out| merge::rewrite(inputs, compaction, out))?;
+        write_segment(log, after, through, Some(patience), |out| merge::rewrite(inputs, compaction, out))?;
     log.install(&segment, FrameSeq(0), |_| {})?;
     tracing::debug!(history = %log.header().history, segments = inputs.len(), before, after = segment.bytes, "compacted");
     report_crowded(log, crowded)?;
@@ -234,18 +236,19 @@ impl Throttle {
     }
 }
 
+/// `patience` is how long the job may give way. With none, somebody is waiting for it.
 pub fn write_segment<T>(
     log: &Log,
     after: OpId,
     through: OpId,
-    patience: Duration,
+    patience: Option<Duration>,
     fill: impl FnOnce(&mut SegmentWriter) -> Result<T, LogError>,
 ) -> Result<(Arc<Segment>, T), LogError> {
     let number = log.next_segment.fetch_add(1, Ordering::Relaxed);
     let write = || {
         let file = log.folder.create(&Segment::name(number))?;
         let (mut end, mut synced) = (0, 0);
-        let mut throttle = Throttle::new(patience, Activity::of(log));
+        let mut throttle = Throttle::new(patience.unwrap_or_default(), Activity::of(log));
         let mut output = |bytes: &[u8]| {
             while !log.is_closed() && throttle.gives_way(Activity::of(log)) {
                 std::thread::sleep(GIVE_WAY_STEP);
@@ -258,6 +261,8 @@ pub fn write_segment<T>(
             if end - synced >= SYNC_EVERY_BYTES {
                 file.sync()?;
                 synced = end;
+            } else if patience.is_none() && end % BEGIN_SYNC_EVERY_BYTES < bytes.len() as u64 {
+                file.begin_sync();
             }
             Ok(())
         };

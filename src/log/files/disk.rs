@@ -132,6 +132,16 @@ impl Handle {
         if self.faults.skips_sync() { Ok(()) } else { self.file.sync_data().doing("fsync", &self.path) }
     }
 
+    /// Has the disk begin on what was written, so that the next [`Self::sync`] is short. That also reports any failure.
+    pub fn begin_sync(&self) {
+        #[cfg(target_os = "linux")]
+        if !self.faults.skips_sync() {
+            use std::os::fd::AsRawFd;
+            // SAFETY: the descriptor is open, and the call takes no pointer.
+            unsafe { libc::sync_file_range(self.file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        }
+    }
+
     /// Fills `buffer`, unless the file ends first. Returns how much it read.
     pub fn read_up_to(&self, buffer: &mut [u8], offset: u64) -> Result<usize, LogError> {
         let mut done = 0;

@@ -102,6 +102,8 @@ pub struct FrameReader {
     pub next_seq: FrameSeq,
     /// The end of the last stamp that was passed.
     stamped: u64,
+    /// By [`Self::next_whole`].
+    pub passed_stand_in: bool,
 }
 
 impl FrameReader {
@@ -112,7 +114,7 @@ impl FrameReader {
         if start.first != first {
             return Err(LogError::damaged(&file.path, "it holds other frames than its name says"));
         }
-        Ok(Self { file, start, offset, next_seq: first, stamped: offset })
+        Ok(Self { file, start, offset, next_seq: first, stamped: offset, passed_stand_in: false })
     }
 
     /// The next frame, if there is a sound header.
@@ -160,7 +162,10 @@ impl FrameReader {
                 (self.offset, self.next_seq) = (frame.offset, frame.seq);
                 Ok(None)
             }
-            found => Ok(found),
+            found => {
+                self.passed_stand_in |= found.as_ref().is_some_and(|(_, public)| is_stand_in(public));
+                Ok(found)
+            }
         }
     }
 
@@ -303,6 +308,10 @@ impl FrameWriter {
         self.file.write_at(bytes, self.end)?;
         self.end += bytes.len() as u64;
         Ok(())
+    }
+
+    pub fn begin_sync(&self) {
+        self.file.begin_sync();
     }
 
     pub fn sync(&mut self) -> Result<(), LogError> {

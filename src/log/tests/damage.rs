@@ -96,15 +96,23 @@ fn a_batch_that_is_sealed_at_once_survives_with_its_private_part_or_not_at_all()
 
 #[test]
 fn a_manifest_that_lacks_the_segment_of_a_stand_in_with_frames_behind_it_is_damage() {
-    let (dir, mut writer, mut author) = new_log(roomy());
-    let (path, mut batch) = (dir.path().join("manifest"), Batch::default());
-    let earlier = fs::read(&path).unwrap();
-    author.write(&mut batch, "b", 1, Some(b"{}"));
-    writer.append_sealed(&mut batch, b"redo").unwrap();
-    author.commit(&mut writer, "b", [2]);
-    drop(writer);
-    fs::write(&path, earlier).unwrap();
-    assert_damaged(Writer::open_with(dir.path(), roomy()), "an earlier manifest");
+    for crashes_before_the_next_file in [false, true] {
+        let (dir, mut writer, mut author) = new_log(roomy());
+        let (path, mut batch) = (dir.path().join("manifest"), Batch::default());
+        let earlier = fs::read(&path).unwrap();
+        author.write(&mut batch, "b", 1, Some(b"{}"));
+        writer.append_sealed(&mut batch, b"redo").unwrap();
+        if crashes_before_the_next_file {
+            drop(writer);
+            fs::remove_file(&files(dir.path(), ".frames")[1]).unwrap();
+            writer = Writer::open_with(dir.path(), roomy()).unwrap();
+        }
+        author.checkpoint(&mut batch);
+        writer.append(&mut batch, b"private").and_then(|_| writer.sync()).unwrap();
+        drop(writer);
+        fs::write(&path, earlier).unwrap();
+        assert_damaged(Writer::open_with(dir.path(), roomy()), crashes_before_the_next_file);
+    }
 }
 
 #[test]

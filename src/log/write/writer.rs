@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use foldhash::HashSet;
@@ -112,10 +112,14 @@ impl Writer {
         // The manifest that we read must be the one that lasts, before files that it omits are removed.
         log.folder.sync()?;
         recover::sweep(&log.folder, &log.manifest.lock().segments)?;
+        let ends_in_stand_in = reader.passed_stand_in;
         let file = FrameWriter::resume(reader, log.options.frame_file_bytes)?;
         let written = log.state.lock().durable;
         let beyond = Changes { everything: written.mark.last_op > written.mark.horizon(), ..Changes::default() };
         let mut writer = Writer { log, file, written, due: None, beyond, threads: Vec::new() };
+        if ends_in_stand_in {
+            writer.next_file()?;
+        }
         if writer.log.options.background {
             upkeep::start(&writer.log, &mut writer.threads)?;
         }
@@ -173,11 +177,13 @@ impl Writer {
         if !batch.follows(before) {
             return Err(self.out_of_order(after.mark));
         }
-        let fill = |out: &mut SegmentWriter| batch.seal(out);
-        let (segment, ()) = upkeep::write_segment(&self.log, before.last_op, after.mark.last_op, Duration::ZERO, fill)?;
         self.file.append(after.frame, after.mark, &frames::stand_in(), private)?;
+        self.file.begin_sync();
+        let fill = |out: &mut SegmentWriter| batch.seal(out);
+        let (segment, ()) = upkeep::write_segment(&self.log, before.last_op, after.mark.last_op, None, fill)?;
         self.file.sync()?;
         self.log.install(&segment, after.frame, |state| (state.durable, state.last_op_at) = (after, Instant::now()))?;
+        tracing::debug!(history = %self.log.header().history, bytes = segment.bytes, "sealed a frame at once");
         self.written = after;
         self.log.synced.notify_all();
         self.forget_changes();

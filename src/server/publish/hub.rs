@@ -13,6 +13,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::choice::Candidate;
+use super::recent::RecentTouches;
 use crate::ids::ClientHash;
 use crate::log::View;
 use crate::server::sync::grants::set_member;
@@ -66,8 +67,7 @@ impl Index {
 #[derive(Default)]
 struct State {
     current: Option<(Arc<ServedHistory>, Arc<View>)>,
-    /// Counts the views that touched anything.
-    generation: u64,
+    recent: RecentTouches,
     draining: bool,
     next_id: u32,
     watchers: HashMap<WatcherId, Watcher, foldhash::fast::RandomState>,
@@ -141,7 +141,7 @@ impl Hub {
                 watcher.notify.notify_one();
             }
         } else if !commits.touched.is_empty() {
-            state.generation += 1;
+            state.recent.add(&commits.touched);
             for &key in &commits.touched {
                 each_watcher(&state.by_key, key, &mut state.watchers, |watcher| watcher.touch(key));
             }
@@ -285,7 +285,7 @@ impl Watch {
         let state = &mut *self.hub.state.lock();
         let (version, view) = state.current.clone()?;
         let watcher = state.watchers.get_mut(&self.id)?;
-        watcher.generation = state.generation;
+        watcher.generation = state.recent.generation();
         let mut changes = std::mem::take(&mut watcher.changes);
         let fresh_start = watcher.move_at.take().is_some();
         changes.everything |= fresh_start;
@@ -310,10 +310,11 @@ impl Watch {
                 changes
             }
         };
+        let may_be_touched = state.recent.since(watcher.generation);
         for (key, is_watched) in changes {
             if !is_watched {
                 state.by_key.remove(key, self.id);
-            } else if state.by_key.insert(key, self.id) && watcher.generation != state.generation {
+            } else if state.by_key.insert(key, self.id) && may_be_touched(key) {
                 // A commit since that view may have touched the key while no one watched it.
                 watcher.touch(key);
             }

@@ -3,3 +3,4 @@
 pub mod choice;
 pub mod hub;
 pub mod publisher;
+mod recent;

@@ -116,7 +116,8 @@ fn a_large_first_copy_is_written_as_segments_through_kills_and_leaves_no_frames(
          CREATE PUBLICATION powersync FOR TABLE t",
     );
     let rules = ALL_OF_T.replace("SELECT * FROM t", "'SELECT id, n, big FROM t WHERE auth.user_id() IN readers'");
-    let mut service = Service::run(&source, &rules).started();
+    let mut service =
+        Service::run(&source, &rules).config(json!({"system": {"logging": {"level": "debug"}}})).started();
     let files = |service: &Service, suffix: &str| {
         let logs = super::histories(service).into_iter().filter_map(|dir| std::fs::read_dir(dir.join("log")).ok());
         let files = logs.flatten().flatten().filter(|file| file.file_name().to_string_lossy().ends_with(suffix));
@@ -138,6 +139,7 @@ fn a_large_first_copy_is_written_as_segments_through_kills_and_leaves_no_frames(
     service.wipe();
     service.start();
     service.wait_until_ready();
+    assert!(service.log().contains("sealed a frame at once"));
     let frames = files(&service, ".frames");
     assert!(frames.len() == 1 && frames[0] < 1 << 20, "{frames:?}");
 }
