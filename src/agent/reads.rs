@@ -25,6 +25,8 @@ pub struct TableReader {
     reporter: Reporter,
     events: mpsc::Sender<Event>,
     permits: Semaphore,
+    /// Keeps hundreds of tables that are yet to be measured from all queueing ahead of the first chunk.
+    measure_permits: Semaphore,
     /// For a refresh, which may wait for a lock for as long as it likes.
     background_permit: Semaphore,
     idle: Mutex<Vec<Connection>>,
@@ -38,12 +40,21 @@ struct Job<'a> {
     layout: Layout,
     /// No checkpoint waits for it.
     in_background: bool,
+    measures: bool,
 }
 
 impl TableReader {
     pub fn new(host: Arc<Host>, reporter: Reporter, events: mpsc::Sender<Event>) -> Arc<Self> {
-        let permits = Semaphore::new(host.config.copy_workers);
-        Arc::new(Self { host, reporter, events, permits, background_permit: Semaphore::new(1), idle: Mutex::default() })
+        let [permits, measure_permits] = [host.config.copy_workers; 2].map(Semaphore::new);
+        Arc::new(Self {
+            host,
+            reporter,
+            events,
+            permits,
+            measure_permits,
+            background_permit: Semaphore::new(1),
+            idle: Mutex::default(),
+        })
     }
 
     pub fn close_idle(&self) {
@@ -52,7 +63,7 @@ impl TableReader {
 
     pub async fn perform(self: Arc<Self>, table: Weak<TableEpoch>, read: Read, in_background: bool) {
         let Some((epoch, layout)) = table.upgrade().map(|table| (table.number, table.layout.clone())) else { return };
-        let job = Job { reader: &self, table, epoch, layout, in_background };
+        let job = Job { reader: &self, table, epoch, layout, in_background, measures: matches!(read, Read::Measure) };
         let topic = Topic::Read(job.layout.oid);
         while job.is_wanted() {
             let mut began = false;
@@ -92,6 +103,8 @@ impl Job<'_> {
         F: Future<Output = Result<(T, Option<Connection>), SourceError>>,
     {
         let reader = self.reader;
+        let _turn =
+            if self.measures && !self.in_background { reader.measure_permits.acquire().await.ok() } else { None };
         let _permit = if self.in_background { &reader.background_permit } else { &reader.permits }.acquire().await;
         let idle = reader.idle.lock().pop().filter(|connection| !connection.is_closed());
         let connection = match idle {
