@@ -14,11 +14,17 @@ use super::table::Table;
 use crate::codec::Reader;
 use crate::ids::{OpId, RowKey};
 
-/// They take 32 MiB. The rest of a larger table is looked up.
+/// They take 34 MiB. The rest of a larger table is looked up.
 const MAX_DIGESTS: usize = if cfg!(test) { 16 } else { 1 << 21 };
 
-/// Sorted.
-pub struct Digests(Vec<(u64, OpId)>);
+const DIGESTS_PER_RANGE: usize = 4;
+
+pub struct Digests {
+    sorted: Vec<(u64, OpId)>,
+    /// Where each of the equal ranges of digests starts, and where the last ends. A search of them all would miss
+    /// the CPU's cache at nearly every step.
+    starts: Vec<u32>,
+}
 
 impl Digests {
     /// Of the plain entries that the table's copy has yet to reach.
@@ -41,14 +47,26 @@ impl Digests {
                 .extend(outputs.iter().map(|one| (digest(key, outputs.len(), one.target, one.content_hash), one.op)));
         }
         digests.sort_unstable();
-        Ok(Self(digests))
+        let ranges = digests.len() / DIGESTS_PER_RANGE + 1;
+        let mut starts = Vec::with_capacity(ranges + 1);
+        for (at, (digest, _)) in digests.iter().enumerate() {
+            starts.resize(range_of(*digest, ranges) + 1, at as u32);
+        }
+        starts.resize(ranges + 1, digests.len() as u32);
+        Ok(Self { sorted: digests, starts })
     }
 
     /// The PUT that gave this content to this target, if its row had `outputs` of them in all.
     pub fn find(&self, key: RowKey, outputs: usize, target: Target, content_hash: u64) -> Option<OpId> {
         let wanted = digest(key, outputs, target, content_hash);
-        self.0.binary_search_by_key(&wanted, |(digest, _)| *digest).ok().map(|at| self.0[at].1)
+        let range = range_of(wanted, self.starts.len() - 1);
+        let near = &self.sorted[self.starts[range] as usize..self.starts[range + 1] as usize];
+        near.iter().find(|(digest, _)| *digest == wanted).map(|(_, op)| *op)
     }
+}
+
+fn range_of(digest: u64, ranges: usize) -> usize {
+    ((u128::from(digest) * ranges as u128) >> 64) as usize
 }
 
 /// The key and the content's hash are keyed already.

@@ -21,8 +21,6 @@ use crate::telemetry::metrics;
 
 /// After a step that takes longer, as on a cold disk, the next leaves the runtime's threads.
 const SLOW_STEP: Duration = Duration::from_millis(3);
-/// Room for the lines of an ordinary commit, which would otherwise grow their buffer six times.
-const SHORT_UPDATE: usize = 1 << 10;
 /// How often a stream that waits looks at what it holds.
 pub const REVIEW: Duration = Duration::from_secs(1);
 
@@ -169,8 +167,6 @@ impl Live {
         let (began, room) = (Instant::now(), self.room());
         if room.longest > room.bytes {
             out.reserve_exact(self.long_line_bytes());
-        } else if self.session.is_downloading() {
-            out.reserve(SHORT_UPDATE);
         }
         let needed = self.session.fill(out, room)?;
         self.slow = began.elapsed() > SLOW_STEP;

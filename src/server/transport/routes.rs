@@ -56,7 +56,7 @@ pub async fn stream(State(server): Shared, identity: Identity, request: Request)
     let user_agent = text(headers, "x-user-agent").or(text(headers, header::USER_AGENT.as_str())).map(String::from);
     let caller = Caller { identity, user_agent, transport: "http", seat: server.seat()? };
     let request = read_json(&server, request).await?;
-    let stream = Stream::open(server, caller, request, encoding).await?;
+    let mut stream = Stream::open(server, caller, request, encoding).await?;
 
     let mut headers = HeaderMap::new();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(encoding.content_type()));
@@ -66,15 +66,16 @@ pub async fn stream(State(server): Shared, identity: Identity, request: Request)
     if let Some(name) = compressor.name() {
         headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(name));
     }
-    Ok(hand_over(headers, |outlet| async move {
-        if let Err(error) = send_lines(stream, compressor, outlet).await {
+    Ok(hand_over(headers, |mut outlet| async move {
+        // Lent, as a future keeps room for each time that a value is moved, and this one is most of an idle client.
+        if let Err(error) = send_lines(&mut stream, compressor, &mut outlet).await {
             tracing::debug!("a stream was cut: {error}");
         }
     }))
 }
 
 /// An error leaves the body unfinished, which is all that HTTP can say after its status.
-async fn send_lines(mut stream: Stream, mut compressor: Compressor, mut outlet: Outlet) -> std::io::Result<()> {
+async fn send_lines(stream: &mut Stream, mut compressor: Compressor, outlet: &mut Outlet) -> std::io::Result<()> {
     loop {
         let more = tokio::select! {
             biased;
