@@ -243,7 +243,7 @@ pub fn sweep(
     assert!(table.is_copying(), "only a copy ends in a sweep");
     table.enter(Phase::Sweeping);
     let (epoch, prunes) = (table.state.epoch, table.state.inherited == Some(Inherited::Prune));
-    if prunes || table.state.first_epoch != Some(epoch) {
+    if prunes || (table.state.first_epoch != Some(epoch) && table.unreached.take() != Some(0)) {
         let all = KeyKind::Row.range(table.state.number);
         let (mut scan, mut visited) = (store.scan(from.unwrap_or(all.start)..all.end), 0);
         while let Some(key) = store.next(&mut scan, &mut frame.stored)? {

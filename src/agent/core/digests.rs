@@ -27,12 +27,16 @@ pub struct Digests {
 }
 
 impl Digests {
-    /// Of the plain entries that the table's copy has yet to reach.
-    pub fn read(table: &Table, store: &impl Store) -> Result<Self, Halt> {
+    /// Of the plain entries that the table's copy has yet to reach. It also sets [`Table::unreached`].
+    pub fn read(table: &mut Table, store: &impl Store) -> Result<Self, Halt> {
         let (mut scan, mut stored, mut digests) =
             (store.scan(KeyKind::Row.range(table.state.number)), Vec::new(), Vec::new());
+        let mut unreached = Some(0u128);
         while let Some(key) = store.next(&mut scan, &mut stored)? {
             let entry = Entry::read(&stored)?;
+            if entry.epoch != table.state.epoch {
+                unreached = unreached.map(|sum| sum.wrapping_add(key.0));
+            }
             if entry.epoch == table.state.epoch || entry.incomplete.is_some() || entry.oversized {
                 continue;
             }
@@ -41,11 +45,13 @@ impl Digests {
                 outputs.push(output);
             }
             if digests.len() + outputs.len() > MAX_DIGESTS {
+                unreached = None;
                 break;
             }
             digests
                 .extend(outputs.iter().map(|one| (digest(key, outputs.len(), one.target, one.content_hash), one.op)));
         }
+        table.unreached = unreached;
         digests.sort_unstable();
         let ranges = digests.len() / DIGESTS_PER_RANGE + 1;
         let mut starts = Vec::with_capacity(ranges + 1);

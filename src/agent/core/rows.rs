@@ -165,6 +165,9 @@ impl Rows {
     ) -> Result<(), Malformed> {
         let old = Entry::read(stored)?;
         let epoch = if origin == Origin::Reread { old.epoch } else { table.state.epoch };
+        if !stored.is_empty() && old.epoch != epoch {
+            table.unreached = table.unreached.map(|sum| sum.wrapping_sub(key.0));
+        }
         let mut new = Entry { epoch, ..Entry::default() };
         self.outputs.clear();
         match state {

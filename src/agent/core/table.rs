@@ -35,6 +35,9 @@ pub struct Table {
     /// Asked for, and not yet applied.
     pub chunks_in_flight: Vec<ChunkRead>,
     pub is_rereading: bool,
+    /// In a second copy, the sum of the keys whose entries are still of an earlier epoch, if that is known. Keys
+    /// are secret hashes, so it comes to 0 only when there are none, and the copy then needs no sweep.
+    pub unreached: Option<u128>,
     /// Of the latest Relation message, once a change has needed them.
     pub positions: Option<Positions>,
     /// From this size on, the index holds a row's values. We see only the layout's columns, so a
@@ -118,6 +121,7 @@ impl Table {
             dirty: false,
             chunks_in_flight: Vec::new(),
             is_rereading: false,
+            unreached: None,
             positions: None,
             toastable_row_bytes: TOASTABLE_ROW_BYTES,
             rows_estimated: 0,
@@ -188,6 +192,7 @@ impl Table {
     fn begin_epoch(&mut self, phase: Phase) {
         self.epoch = Arc::new(TableEpoch { number: self.state.epoch, layout: self.state.layout.clone() });
         (self.chunks_in_flight, self.is_rereading, self.positions) = (Vec::new(), false, None);
+        self.unreached = None;
         self.enter(phase);
     }
 
