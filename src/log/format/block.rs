@@ -9,6 +9,7 @@ use std::cell::RefCell;
 use bytes::Bytes;
 use serde::Serialize;
 use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::{CParameter, ParamSwitch};
 
 use crate::codec::{Malformed, Reader};
 
@@ -17,7 +18,7 @@ pub const MAX_RAW_BYTES: usize = i32::MAX as usize;
 /// Below this, compression costs more time than it saves space.
 const COMPRESS_FROM: usize = 512;
 const ZSTD_LEVEL: i32 = 1;
-/// Frames are soon sealed and gone. This takes a quarter less time than 1, for 2% more bytes.
+/// Frames are soon sealed and gone. This is quicker than 1, for 2% more bytes.
 const LZ4_ACCELERATION: i32 = 4;
 /// A larger buffer is not kept for the next block.
 const KEEP_BYTES: usize = 2 << 20;
@@ -30,10 +31,20 @@ pub enum Codec {
 }
 
 thread_local! {
-    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = RefCell::new(Compressor::new(ZSTD_LEVEL).ok());
+    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = RefCell::new(compressor().ok());
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
     /// Where a body is packed or unpacked to. It keeps its length, as zeroing it anew would cost a tenth of LZ4's time.
     static BODY: RefCell<Vec<u8>> = RefCell::default();
+}
+
+/// It looks for matches at wider steps than its level would, which saves a tenth of the time for 1% more bytes.
+/// That would also turn off the compression of literals, such as the digits of UUIDs, which are worth a quarter.
+fn compressor() -> std::io::Result<Compressor<'static>> {
+    let mut compressor = Compressor::new(ZSTD_LEVEL)?;
+    compressor.set_parameter(CParameter::TargetLength(2))?;
+    compressor.set_parameter(CParameter::MinMatch(7))?;
+    compressor.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable))?;
+    Ok(compressor)
 }
 
 /// Appends a block to `out`. `raw` is at most [`MAX_RAW_BYTES`] long.
