@@ -27,6 +27,9 @@ const MIGRATIONS: &[(&str, &str)] = &[
 const OTHER_TABLES: &str = "CREATE TYPE stage AS ENUM ('open'); ALTER TABLE tasks ADD stage stage;
     CREATE TABLE tags (id int PRIMARY KEY); INSERT INTO tags SELECT generate_series(1, 50);";
 
+/// More than this in a second is work.
+const IDLE_CPU_SECONDS: f64 = 0.1;
+
 struct Meter {
     /// Holds one team's tasks.
     member: SyncClient,
@@ -37,7 +40,7 @@ struct Meter {
 }
 
 impl Meter {
-    /// Prints what `change` costs from its start until nothing is left to read.
+    /// Prints what `change` costs from its start until nothing is left to read or to merge.
     fn measure(&self, name: &str, change: impl FnOnce(&Rig)) {
         let (read, ops, cpu) = self.totals();
         change(&self.rig);
@@ -47,6 +50,11 @@ impl Meter {
             sleep(TICK_PERIOD);
         }
         self.await_tick(&self.member);
+        let mut before = cpu;
+        while self.rig.cpu_seconds() - before > IDLE_CPU_SECONDS {
+            before = self.rig.cpu_seconds();
+            sleep(Duration::from_secs(1));
+        }
         let now = self.totals();
         let (read, ops, cpu) = (now.0 - read, now.1 - ops, now.2 - cpu);
         println!("{name:32}{read:>11}{ops:>10}{held:>9.2} s{cpu:>9.2} s{:>13.2}", cpu / self.first_copy_cpu);
