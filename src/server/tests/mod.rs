@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::publish::hub::Due;
 use super::requests::write_checkpoint;
 use crate::ids::ClientHash;
-use crate::log::Additions;
+use crate::log::{Additions, BucketRef};
 use crate::protocol::Id;
 use crate::support::replica::Replica;
 use rig::{History, Rig};
@@ -82,9 +82,19 @@ async fn a_commit_between_taking_a_view_and_watching_its_buckets_is_not_lost() {
     quick.apply(crate::server::sync::session::Keys::All(vec![42]));
     log.put("notes", "c", 1, "three").commit(11);
     rig.serves(1, 11).await;
-    slow.apply(crate::server::sync::session::Keys::All(vec![42]));
+    let mut keys = vec![42];
+    let mut list = |bucket: BucketRef| {
+        keys.push(bucket.hash());
+        Ok(())
+    };
+    log.writer.log().view().unwrap().buckets(&mut list).unwrap();
+    keys.sort_unstable();
+    slow.apply(crate::server::sync::session::Keys::All(keys));
     assert_eq!(quick.due(Instant::now(), |_| true), Due::Nothing(None));
-    assert_eq!(slow.take().unwrap().changes.touched, [42]);
+    let rules = log.writer.log().header().compile().unwrap();
+    let team_1 = Vec::from_iter(rules.bucket_ids().map(|id| BucketRef::data(&format!("{id}[1]")).hash()));
+    let touched = slow.take().unwrap().changes.touched;
+    assert!(matches!(touched[..], [key] if team_1.contains(&key)), "{touched:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
