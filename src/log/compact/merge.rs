@@ -84,7 +84,13 @@ impl Merge<'_, '_> {
         let across = Kills::count_across(&parts, self.after, NO_LIMIT)?;
         self.kills_across += across as u64;
         let mut walk = Walk::new(parts.clone(), self.after, NO_LIMIT)?;
-        let mut next = walk.next()?;
+        let (mut read, input) = (Totals::default(), self.totals_if_whole(&parts, across));
+        let mut advance = |walk: &mut Walk| {
+            let step = walk.next()?;
+            step.inspect(|step| read.count(&walk.stored(*step)));
+            Ok::<_, LogError>(step)
+        };
+        let mut next = advance(&mut walk)?;
 
         if let (Some(compaction), Some(first)) = (&self.compaction, next.filter(|first| !first.is_live_put())) {
             let before = match first.tag {
@@ -95,7 +101,7 @@ impl Merge<'_, '_> {
                 let mut clear = Stored::bare(Tag::Clear, first.id, before.checksum);
                 while let Some(step) = next.filter(|step| !step.is_live_put()) {
                     (clear.id, clear.checksum) = (step.id, clear.checksum.wrapping_add(step.checksum));
-                    next = walk.next()?;
+                    next = advance(&mut walk)?;
                 }
                 self.out.op(&clear)?;
             }
@@ -110,8 +116,18 @@ impl Merge<'_, '_> {
                 self.out.meta.dead_puts += u64::from(step.dead);
                 self.out.op(&walk.stored(step))?;
             }
-            next = walk.next()?;
+            if input.is_some() {
+                walk.pass_unkilled(|segment, extent| self.out.copy_block(segment, extent))?;
+            }
+            next = advance(&mut walk)?;
         }
+        // What the copied blocks hold is whatever of the input was not read.
+        if let Some(input) = input.filter(|input| input.ops > read.ops) {
+            let (checksum, ops) = (input.checksum.wrapping_sub(read.checksum), input.ops - read.ops);
+            self.out.count_copied(Totals { checksum, ops, live: input.live - live, clears: false, ..input });
+            live = input.live;
+        }
+        debug_assert!(input.is_none_or(|input| input.live == live));
 
         // Kills stay although they have been applied: a copy that stops inside this range still needs them.
         let written = self.out.totals();
@@ -125,6 +141,15 @@ impl Merge<'_, '_> {
         let totals = Totals { live: if written.clears { live } else { live - across }, ..written };
         self.out.end_bucket(hash, key, totals.live)?;
         self.note_if_crowded(hash, key, totals, written.ops - live as u64)
+    }
+
+    /// With `live` as the number of their live PUTs. `None` if some of their ops are to be left out.
+    fn totals_if_whole(&self, parts: &[BucketPart], kills_across: i64) -> Option<Totals> {
+        let totals = parts.iter().try_fold(Totals::default(), |totals, part| match part {
+            BucketPart::Sealed(_, entry) if entry.totals.first > self.after => Some(totals.then(entry.totals)),
+            _ => None,
+        })?;
+        Some(Totals { live: totals.live + if totals.clears { 0 } else { kills_across }, ..totals })
     }
 
     fn note_if_crowded(&mut self, hash: u64, key: &str, totals: Totals, dead: u64) -> Result<(), LogError> {

@@ -78,7 +78,7 @@ impl<'a> SegmentWriter<'a> {
         self.written + self.finished.len() as u64
     }
 
-    /// Of the open bucket. Its `live` counts only what came through [`Self::puts_from`].
+    /// Of the open bucket. Its `live` counts only what was copied from another segment.
     pub fn totals(&self) -> Totals {
         self.totals
     }
@@ -96,20 +96,33 @@ impl<'a> SegmentWriter<'a> {
         self.totals = self.totals.then(entry.totals);
         self.meta.puts += entry.totals.ops;
         while let Some(extent) = segment.find_extent(&mut entry.ops, OpId(0))? {
-            let is_large = extent.bytes.len() >= 2 * self.small_bytes();
-            let stored = is_large.then(|| segment.stored_block(extent.block)).transpose()?;
-            if let Some(stored) = stored.filter(|stored| block::raw_len(stored) == Ok(extent.bytes.len())) {
-                self.end_extent();
-                self.write_block(self.block.len())?;
-                Extent { block: self.offset(), ..extent }.write(&mut self.op_extents);
-                self.finished.extend_from_slice(&stored);
-            } else {
+            if !self.copy_block(segment, &extent)? {
                 let last = extent.last;
                 self.block.extend_from_slice(&segment.extent(extent)?);
                 self.grew(last, self.block_bytes)?;
             }
         }
         Ok(())
+    }
+
+    /// Takes the next ops as they are stored, if they fill a block of a fair size. They are yet to be counted.
+    pub fn copy_block(&mut self, segment: &Segment, extent: &Extent) -> Result<bool, LogError> {
+        let is_large = extent.bytes.len() >= 2 * self.small_bytes();
+        let stored = is_large.then(|| segment.stored_block(extent.block)).transpose()?;
+        let Some(stored) = stored.filter(|stored| block::raw_len(stored) == Ok(extent.bytes.len())) else {
+            return Ok(false);
+        };
+        self.end_extent();
+        self.write_block(self.block.len())?;
+        Extent { block: self.offset(), ..extent.clone() }.write(&mut self.op_extents);
+        self.finished.extend_from_slice(&stored);
+        Ok(true)
+    }
+
+    /// Counts the ops of the open bucket that came through [`Self::copy_block`], none of which is its first.
+    pub fn count_copied(&mut self, copied: Totals) {
+        self.totals = self.totals.then(Totals { last: copied.last.max(self.totals.last), ..copied });
+        self.meta.puts += copied.live.cast_unsigned();
     }
 
     pub fn kill(&mut self, kill: Kill) -> Result<(), LogError> {

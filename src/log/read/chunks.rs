@@ -137,6 +137,17 @@ impl Chunks {
         }
     }
 
+    /// Passes the next sealed stretch unread, if `take` has dealt with it. Returns its last op.
+    pub fn pass_if(
+        &mut self,
+        after: OpId,
+        take: impl FnOnce(&Segment, &Extent) -> Result<bool, LogError>,
+    ) -> Result<Option<OpId>, LogError> {
+        self.plan(after)?;
+        let is_taken = self.planned.front().map_or(Ok(false), |stretch| take(&stretch.segment, &stretch.extent))?;
+        Ok(self.planned.pop_front_if(|_| is_taken).map(|stretch| stretch.extent.last))
+    }
+
     /// Fills the window once it is half empty, so that each job is worth its wake-up.
     fn plan(&mut self, after: OpId) -> Result<(), LogError> {
         let mut bytes: usize = self.planned.iter().map(|stretch| stretch.len()).sum();

@@ -15,7 +15,7 @@ use super::part::{BucketPart, Chunk, malformed_frame};
 use crate::codec::{Malformed, Reader};
 use crate::log::LogError;
 use crate::log::format::op::{Kill, Stored, Tag, Totals};
-use crate::log::format::segment::{Extents, Segment, take};
+use crate::log::format::segment::{Extent, Extents, Segment, take};
 
 use crate::ids::OpId;
 
@@ -182,6 +182,22 @@ impl Walk {
                 return Ok(Some(Step { tag, id, checksum, dead, body_len: body.len() }));
             }
         }
+    }
+
+    /// Between two stretches, offers `take` those that come next for as long as no kill names any of their ops.
+    /// The ones that it takes are passed unread. The walk must have no limit.
+    pub fn pass_unkilled(
+        &mut self,
+        mut take: impl FnMut(&Segment, &Extent) -> Result<bool, LogError>,
+    ) -> Result<(), LogError> {
+        let victim = self.kills.peek().map_or(NO_LIMIT, |kill| kill.victim);
+        while self.read == self.chunk.len()
+            && let Some(last) =
+                self.chunks.pass_if(self.after, |segment, extent| Ok(extent.last < victim && take(segment, extent)?))?
+        {
+            self.after = last;
+        }
+        Ok(())
     }
 
     /// The op that `next` has just returned.

@@ -236,6 +236,24 @@ fn a_client_near_the_end_of_a_large_bucket_reads_only_the_end() {
 }
 
 #[test]
+fn a_compaction_counts_the_blocks_that_it_copies_unread() {
+    let (_dir, mut writer, mut author) =
+        new_log(Options { memtable_bytes: 8 << 20, block_bytes: 4096, ..Options::tiny() });
+    author.commit(&mut writer, "b", 0..5000);
+    let mut device = Device::default();
+    // The first leaves stubs between untouched blocks, and the second a CLEAR before them.
+    for rows in [2000..3000, 0..1000, 4000..5000] {
+        device.sync(&writer.log().view().unwrap(), "b", &author.buckets["b"]);
+        author.commit(&mut writer, "b", rows);
+        writer.settle().unwrap();
+        let sealed = writer.log().state.lock().sealed.clone();
+        assert_eq!(Vec::from_iter(sealed.list.iter().map(|it| (it.meta.puts, it.meta.unapplied))), [(5000, 0)]);
+        author.check(&writer.log().view().unwrap());
+        assert_eq!(device.sync(&writer.log().view().unwrap(), "b", &author.buckets["b"]), 1000);
+    }
+}
+
+#[test]
 fn rows_larger_than_a_memtable() {
     let (dir, mut writer, mut author) =
         new_log(Options { faults: Faults::pretending_to_sync(), background: false, ..Options::default() });
