@@ -59,15 +59,28 @@ impl<'a> Reader<'a> {
         Err(Malformed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
-        let count = usize::try_from(self.varint()?).map_err(|_| Malformed)?;
+        let count = match self.0 {
+            [short @ ..0x80, rest @ ..] => {
+                self.0 = rest;
+                usize::from(*short)
+            }
+            _ => usize::try_from(self.varint()?).map_err(|_| Malformed)?,
+        };
         self.take(count)
     }
 
     #[inline]
     pub fn str(&mut self) -> Result<&'a str, Malformed> {
-        str::from_utf8(self.bytes()?).map_err(|_| Malformed)
+        let bytes = self.bytes()?;
+        // Names and ids are short, and the full check would take a twentieth of a download's time.
+        // SAFETY: ASCII is UTF-8.
+        if bytes.is_ascii() {
+            Ok(unsafe { str::from_utf8_unchecked(bytes) })
+        } else {
+            str::from_utf8(bytes).map_err(|_| Malformed)
+        }
     }
 }
 
