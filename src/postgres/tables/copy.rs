@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
+use futures_util::future::join;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Type;
@@ -179,11 +180,9 @@ impl<'a> Locked<'a> {
         };
         let begin =
             format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL row_security = {row_security}; {lock}");
-        let reply = async {
-            connection.batch_execute(&begin).await?;
-            connection.query(&shape, &[&table]).await
-        };
-        let reply = match reply.await.map_err(SourceError::from) {
+        // They are sent together, and run in this order.
+        let (begun, reply) = join(connection.batch_execute(&begin), connection.query(&shape, &[&table])).await;
+        let reply = match begun.and(reply).map_err(SourceError::from) {
             // No such table, no such schema, or no longer a table.
             Err(error) if matches!(error.code(), Some("42P01" | "3F000" | "42809")) => return Ok(None),
             reply => reply?,
