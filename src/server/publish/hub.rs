@@ -4,6 +4,7 @@
 //! that takes a view therefore learns of every change up to it in anything it watches. A watcher
 //! keeps at most a few words for each key that it watches, however slow its client is.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -310,7 +311,8 @@ impl Watch {
                 changes
             }
         };
-        let may_be_touched = state.recent.since(watcher.generation);
+        let generation = watcher.generation;
+        let may_be_touched = LazyCell::new(|| state.recent.since(generation));
         for (key, is_watched) in changes {
             if !is_watched {
                 state.by_key.remove(key, self.id);
