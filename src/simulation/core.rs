@@ -45,6 +45,8 @@ fn a_migration_costs_only_what_it_changed() {
         Adopted,
         CheckpointDuringRefresh,
         CrashDuringRefresh,
+        RowUnchanged,
+        CrashDuringSweep,
         Reread,
     ];
     let rules = rules("blue");

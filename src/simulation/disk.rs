@@ -10,7 +10,8 @@ use fastrand::Rng;
 
 use super::audit::Ledger;
 use super::log::{AgentLog, LogExport};
-use super::seen::{Seen, saw};
+use super::seen::{Seen, saw, saw_if};
+use crate::agent::core::entry::KeyKind;
 use crate::agent::core::{Delta, Saved, Store, Ticket};
 use crate::ids::{ClientHash, OpId, Position, RowKey};
 use crate::log::{BucketRef, NewOp, Space};
@@ -114,6 +115,10 @@ impl Disk {
         self.unsynced.clear();
         self.exports.clear();
         self.open = self.durable.clone();
+        for table in self.open.saved.tables.values().filter(|table| table.state.parts_swept > 0) {
+            let mut lists = self.open.index.range(KeyKind::Unchanged.range(table.state.number));
+            saw_if(lists.next().is_some(), Seen::CrashDuringSweep);
+        }
     }
 }
 
@@ -126,6 +131,7 @@ impl Store for Disk {
     }
 
     fn set(&mut self, key: RowKey, value: Option<&[u8]>) {
+        saw_if(KeyKind::Unchanged.of(key) == key, Seen::RowUnchanged);
         match value {
             Some(value) => Rc::make_mut(&mut self.open.index).insert(key, value.into()),
             None => Rc::make_mut(&mut self.open.index).remove(&key),

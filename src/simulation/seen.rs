@@ -28,6 +28,10 @@ pub enum Seen {
     /// It has a change to the table that is being refreshed.
     CheckpointDuringRefresh,
     CrashDuringRefresh,
+    /// A second copy left a row's entry as it was.
+    RowUnchanged,
+    /// Some lists of unchanged rows had been dropped, and others were still needed.
+    CrashDuringSweep,
 
     Chunk,
     Reread,

@@ -6,7 +6,8 @@
 //! Every read and write goes through one overlay, which is handed to fjall as a sorted layer. That
 //! bypasses fjall's journal and memtable, whose work the log already does.
 
-use std::iter::Peekable;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::sync::Arc;
@@ -61,7 +62,8 @@ pub struct NewLayer {
 
 /// A walk over a range of keys. It may miss changes made to keys ahead of it.
 pub struct Scan {
-    recent: Peekable<std::vec::IntoIter<RowKey>>,
+    /// The overlays' keys, with repeats. Most scans end long before their range does, so these are not sorted.
+    recent: BinaryHeap<Reverse<RowKey>>,
     stored: fjall::Iter,
     next_stored: Option<(RowKey, fjall::Slice)>,
 }
@@ -162,7 +164,7 @@ impl RowIndex {
         self.active.set(key, value);
     }
 
-    /// A second copy of a large table leaves its entries stored twice, and makes no lookups that would lead to a merge.
+    /// A second copy that changes much of a large table leaves those entries stored twice.
     pub fn end_copy(&mut self, is_second: bool) {
         self.merge_after_layer |=
             std::mem::take(&mut self.written) * 3 > self.layers.rows.approximate_len() && is_second;
@@ -170,11 +172,8 @@ impl RowIndex {
 
     pub fn scan(&self, range: Range<RowKey>) -> Scan {
         let recent = self.active.keys(&range).chain(self.frozen.iter().flat_map(|frozen| frozen.keys(&range)));
-        let mut recent: Vec<_> = recent.collect();
-        recent.sort_unstable();
-        recent.dedup();
         let stored = self.layers.rows.range(range.start.0.to_be_bytes()..range.end.0.to_be_bytes());
-        Scan { recent: recent.into_iter().peekable(), stored, next_stored: None }
+        Scan { recent: recent.map(Reverse).collect(), stored, next_stored: None }
     }
 
     /// The scan's next key, with its entry in `value`.
@@ -188,13 +187,17 @@ impl RowIndex {
                 scan.next_stored = Some((RowKey(u128::from_be_bytes(key)), stored));
             }
             let stored_key = scan.next_stored.as_ref().map(|(key, _)| *key);
-            let Some(key) = scan.recent.next_if(|&key| stored_key.is_none_or(|stored| key <= stored)) else {
+            let recent_key = scan.recent.peek().map(|Reverse(key)| *key);
+            let Some(key) = recent_key.filter(|&key| stored_key.is_none_or(|stored| key <= stored)) else {
                 return Ok(scan.next_stored.take().map(|(key, stored)| {
                     value.clear();
                     value.extend_from_slice(&stored);
                     key
                 }));
             };
+            while scan.recent.peek() == Some(&Reverse(key)) {
+                scan.recent.pop();
+            }
             if stored_key == Some(key) {
                 scan.next_stored = None;
             }

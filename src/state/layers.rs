@@ -159,7 +159,7 @@ fn filter_of(table: &Table) -> fjall::Result<Filter> {
     Ok(filter)
 }
 
-/// A key ends in a secret hash already.
+/// The keys that are looked up end in a secret hash already.
 pub fn filter_hash(key: &[u8]) -> u64 {
     key.last_chunk().map_or(0, |end| u64::from_be_bytes(*end))
 }

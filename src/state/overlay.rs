@@ -3,8 +3,10 @@
 //! Records are appended to one buffer and never rewritten, so the part added since the last frame
 //! is, byte for byte, that frame's redo.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 
+use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 
@@ -120,9 +122,9 @@ impl Overlay {
     }
 }
 
-/// A key ends in a secret hash already.
+/// Most keys end in a secret hash, but some only count.
 fn hash(key: RowKey) -> u64 {
-    key.0 as u64
+    FixedState::default().hash_one(key.0)
 }
 
 fn key_at(records: &[u8], at: usize) -> RowKey {

@@ -11,19 +11,15 @@ use std::ops::Range;
 
 use super::changes::count_row;
 use super::digests::Digests;
-use super::entry::{Entry, Field, KeyKind};
+use super::entry::{Entry, Field};
 use super::frame::Frame;
 use super::requests::{ChunkRead, Read, Reading, Requests, Task};
 use super::rows::{Origin, RowState};
-use super::saved::Inherited;
 use super::store::{Halt, Store};
 use super::table::{Chunks, Phase, Table};
-use crate::ids::RowKey;
+use super::{sweep, unchanged};
 use crate::postgres::Snapshot;
 use crate::postgres::copy::Chunk;
-
-/// How many index entries a sweep visits before the stream has its turn.
-const SWEPT_AT_ONCE: usize = if cfg!(test) { 7 } else { 40_000 };
 
 /// Picks up a copy that an earlier connection left unfinished.
 pub fn resume(table: &mut Table, requests: &mut Requests) {
@@ -62,7 +58,7 @@ pub fn start_if_due(table: &mut Table, requests: &mut Requests) {
 /// From here on, the stream has the last word on each key that it touches.
 pub fn begin(table: &mut Table, requests: &mut Requests) {
     assert!(matches!(table.phase, Phase::Beginning), "a copy began twice in one epoch");
-    table.state.rows_copied = 0;
+    (table.state.rows_copied, table.state.parts_swept) = (0, 0);
     if table.state.refreshing {
         table.new_epoch(Phase::Measuring { pristine: false });
         return requests.read(table, Read::Measure);
@@ -132,7 +128,7 @@ pub fn schedule_chunks(table: &mut Table, room: &mut usize, max_span: u64, reque
         requests.read(table, Read::Chunk(read));
     }
     if matches!(&table.phase, Phase::Chunks(chunks) if chunks.remaining.is_empty()) {
-        begin_sweep(table, requests);
+        sweep::begin(table, requests);
     }
 }
 
@@ -143,16 +139,12 @@ pub fn apply_chunk(
     requests: &mut Requests,
     store: &mut impl Store,
 ) -> Result<(), Halt> {
-    let mut digests = chunks(table).digests.take();
-    // A refresh does without, as the stream would wait for the pass.
-    if digests.is_none() && !chunks(table).pristine && !table.is_true() {
-        frame.rows.track_writes();
-        digests = Some(Digests::read(table, store)?);
-    }
+    let mut digests = std::mem::take(&mut chunks(table).digests);
     frame.for_each_row(table, (&chunk.text, chunk.wires.as_deref()), store, |frame, table, fields, store| {
-        copy_row(frame, table, fields, digests.as_ref(), store)
+        copy_row(frame, table, fields, &digests, store)
     })?;
-    chunks(table).digests = digests;
+    let unchanged_rows = frame.rows.unchanged.len();
+    unchanged::list(std::mem::take(&mut frame.rows.unchanged), table, chunk.read.start, store);
 
     let Chunks { remaining, unread, span, .. } = chunks(table);
     // Wide rows cut a chunk short. Ask for less from then on, and slowly for more again.
@@ -166,7 +158,13 @@ pub fn apply_chunk(
     let is_done = remaining.is_empty();
     table.chunks_in_flight.retain(|read| read.range.start != chunk.read.start);
     table.dirty = true;
-    if is_done { sweep(table, None, frame, requests, store) } else { Ok(()) }
+    if is_done {
+        drop(digests);
+        return sweep::step(table, None, frame, requests, store);
+    }
+    digests.read_more(unchanged_rows, table, store)?;
+    chunks(table).digests = digests;
+    Ok(())
 }
 
 fn chunks(table: &mut Table) -> &mut Chunks {
@@ -180,16 +178,16 @@ fn copy_row(
     frame: &mut Frame,
     table: &mut Table,
     fields: &[Field],
-    digests: Option<&Digests>,
+    digests: &Digests,
     store: &mut impl Store,
 ) -> Result<(), Halt> {
     count_copied(table, frame);
     let key = frame.rows.key(table, fields).ok_or(Halt::Unreadable("a copied row"))?;
-    if let Some(digests) = digests.filter(|_| !frame.rows.may_be_touched(key)) {
+    if digests.covers(key) && table.has_key() && !frame.rows.may_be_touched(key) {
         let state = RowState::Whole(fields);
         frame.rows.prepare(table, state);
-        if frame.rows.recall(key, digests, &mut frame.stored) || frame.load(key, store)?.epoch != table.state.epoch {
-            frame.rows.commit(table, (key, &frame.stored), state, Origin::Read, &mut frame.progress.last_op, store)?;
+        if !frame.rows.recognise(key, digests) && frame.load(key, store)?.epoch != table.state.epoch {
+            frame.rows.commit(table, (key, &frame.stored), state, Origin::Chunk, &mut frame.progress.last_op, store)?;
         }
         return Ok(());
     }
@@ -204,7 +202,7 @@ fn copy_row(
     let state =
         if table.has_key() { RowState::Whole(fields) } else { RowState::Counted { fields, copies: entry.copies } };
     if entry.epoch != table.state.epoch {
-        frame.write(table, key, state, Origin::Read, store)?;
+        frame.write(table, key, state, Origin::Chunk, store)?;
     }
     Ok(())
 }
@@ -222,49 +220,6 @@ fn begin_whole(table: &mut Table, snapshot: Snapshot, frame: &mut Frame, store: 
     for change in early.iter().filter(|change| !snapshot.sees(change.xid)) {
         count_row(table, &Field::read_all(&change.fields)?, change.copies, frame, store)?;
         frame.cut_if_full(table, store)?;
-    }
-    Ok(())
-}
-
-pub fn begin_sweep(table: &mut Table, requests: &mut Requests) {
-    table.enter(Phase::Sweeping);
-    requests.after_fence(table, Task::Sweep(None));
-}
-
-/// Removes the rows that a copy neither read nor saw touched, or else what a fork's rules no longer
-/// take from the table. It goes on at `from`, and ends by making soft deletes hard.
-pub fn sweep(
-    table: &mut Table,
-    from: Option<RowKey>,
-    frame: &mut Frame,
-    requests: &mut Requests,
-    store: &mut impl Store,
-) -> Result<(), Halt> {
-    assert!(table.is_copying(), "only a copy ends in a sweep");
-    table.enter(Phase::Sweeping);
-    let (epoch, prunes) = (table.state.epoch, table.state.inherited == Some(Inherited::Prune));
-    if prunes || (table.state.first_epoch != Some(epoch) && table.unreached.take() != Some(0)) {
-        let all = KeyKind::Row.range(table.state.number);
-        let (mut scan, mut visited) = (store.scan(from.unwrap_or(all.start)..all.end), 0);
-        while let Some(key) = store.next(&mut scan, &mut frame.stored)? {
-            if visited == SWEPT_AT_ONCE {
-                requests.after_fence(table, Task::Sweep(Some(key)));
-                return Ok(());
-            } else if prunes {
-                frame.prune(table, key, store)?;
-            } else if Entry::read(&frame.stored)?.epoch != epoch {
-                frame.write(table, key, RowState::Gone, Origin::Read, store)?;
-            }
-            visited += 1;
-            frame.cut_if_full(table, store)?;
-        }
-    }
-    frame.sweep(table, KeyKind::Tombstone, |entry: &Entry| entry.is_empty(), store)?;
-    (table.state.refreshing, table.state.has_new_file) = (false, false);
-    (table.state.reason, table.state.inherited) = (None, None);
-    table.enter(Phase::Live);
-    if !prunes {
-        tracing::info!(table = %table.state.layout, rows = table.state.rows_copied, "copied");
     }
     Ok(())
 }

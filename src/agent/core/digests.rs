@@ -1,10 +1,11 @@
 //! Spares a second copy of a table its lookups, for the rows that turn out as they were.
 //!
-//! A copy meets rows in no order of the index's, so each costs a random read. One pass over the index
-//! beforehand keeps, of each live PUT, just a hash and the op's id. That is enough to rebuild the entry
-//! of a row which gives the same outputs again.
+//! A copy meets rows in no order of the index's, so each costs a random read. A pass over the index in
+//! its own order keeps a hash of each entry in memory instead. It runs ahead only as fast as unchanged
+//! rows turn up, so a copy that changes them all pays nothing for it.
 //!
-//! Invariant: an entry is recalled only if nothing has written it since that pass.
+//! Invariant: a digest is of a plain entry of an earlier epoch. Only the stream gives that other outputs, and
+//! then the copy has no say about its row.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -12,72 +13,110 @@ use super::entry::{Entry, KeyKind, Output, Target};
 use super::store::{Halt, Store};
 use super::table::Table;
 use crate::codec::Reader;
-use crate::ids::{OpId, RowKey};
+use crate::ids::RowKey;
 
-/// They take 34 MiB. The rest of a larger table is looked up.
-const MAX_DIGESTS: usize = if cfg!(test) { 16 } else { 1 << 21 };
+/// Their digests take 70 MiB. The rest of a larger table is looked up.
+const MAX_ENTRIES: usize = if cfg!(test) { 16 } else { 12_000_000 };
+const ENTRIES_PER_UNCHANGED_ROW: usize = 32;
+/// Enough to tell how dense the keys are.
+const FEWEST_AT_ONCE: usize = if cfg!(test) { 2 } else { 1000 };
+/// The stream waits meanwhile. That matters less if checkpoints are held anyway.
+const MOST_AT_ONCE: usize = if cfg!(test) { 3 } else { 60_000 };
+const MOST_AT_ONCE_IF_HELD: usize = 5 * MOST_AT_ONCE;
+/// A row is compared with one range, so it passes for unchanged by chance once in 2^43 times.
+const ENTRIES_PER_RANGE: u64 = 32;
 
-const DIGESTS_PER_RANGE: usize = 4;
+type Digest = [u8; 6];
 
+#[derive(Default)]
 pub struct Digests {
-    sorted: Vec<(u64, OpId)>,
-    /// Where each of the equal ranges of digests starts, and where the last ends. A search of them all would miss
-    /// the CPU's cache at nearly every step.
+    /// In the order of their keys.
+    digests: Vec<Digest>,
+    /// Where those of each range of keys start.
     starts: Vec<u32>,
+    /// Of a range, in [`place`]s.
+    width: u64,
+    entries_read: usize,
+    /// Where the pass goes on.
+    next: Option<RowKey>,
 }
 
 impl Digests {
-    /// Of the plain entries that the table's copy has yet to reach. It also sets [`Table::unreached`].
-    pub fn read(table: &mut Table, store: &impl Store) -> Result<Self, Halt> {
-        let (mut scan, mut stored, mut digests) =
-            (store.scan(KeyKind::Row.range(table.state.number)), Vec::new(), Vec::new());
-        let mut unreached = Some(0u128);
-        while let Some(key) = store.next(&mut scan, &mut stored)? {
-            let entry = Entry::read(&stored)?;
-            if entry.epoch != table.state.epoch {
-                unreached = unreached.map(|sum| sum.wrapping_add(key.0));
-            }
-            if entry.epoch == table.state.epoch || entry.incomplete.is_some() || entry.oversized {
-                continue;
-            }
-            let (mut reader, mut outputs) = (Reader(entry.outputs), Vec::new());
-            while let Some(output) = Output::read_next(&mut reader)? {
-                outputs.push(output);
-            }
-            if digests.len() + outputs.len() > MAX_DIGESTS {
-                unreached = None;
+    /// Goes on with the pass, after a chunk with this many unchanged rows.
+    pub fn read_more(&mut self, unchanged: usize, table: &Table, store: &impl Store) -> Result<(), Halt> {
+        let all = KeyKind::Row.range(table.state.number);
+        let most = if table.is_true() { MOST_AT_ONCE } else { MOST_AT_ONCE_IF_HELD };
+        let wanted = (unchanged * ENTRIES_PER_UNCHANGED_ROW).clamp(FEWEST_AT_ONCE, most);
+        let wanted = wanted.min(MAX_ENTRIES - self.entries_read);
+        if unchanged == 0 || wanted == 0 || self.next == Some(all.end) {
+            return Ok(());
+        }
+        let mut scan = store.scan(self.next.unwrap_or(all.start)..all.end);
+        let (mut stored, mut found) = (Vec::new(), Vec::new());
+        for _ in 0..wanted {
+            let Some(key) = store.next(&mut scan, &mut stored)? else {
+                self.next = Some(all.end);
                 break;
+            };
+            (self.next, self.entries_read) = (Some(RowKey(key.0 + 1)), self.entries_read + 1);
+            let entry = Entry::read(&stored)?;
+            if entry.epoch != table.state.epoch && entry.is_plain() {
+                let (mut reader, mut digest) = (Reader(entry.outputs), RowDigest::new(key));
+                while let Some(output) = Output::read_next(&mut reader)? {
+                    digest.add(output.target, output.content_hash);
+                }
+                found.push((place(key), digest.finish()));
             }
-            digests
-                .extend(outputs.iter().map(|one| (digest(key, outputs.len(), one.target, one.content_hash), one.op)));
         }
-        table.unreached = unreached;
-        digests.sort_unstable();
-        let ranges = digests.len() / DIGESTS_PER_RANGE + 1;
-        let mut starts = Vec::with_capacity(ranges + 1);
-        for (at, (digest, _)) in digests.iter().enumerate() {
-            starts.resize(range_of(*digest, ranges) + 1, at as u32);
+        if self.width == 0 {
+            let passed = self.next.filter(|next| *next != all.end).map_or(1 << 32, place);
+            self.width = passed * ENTRIES_PER_RANGE / (self.entries_read as u64).max(1) + 1;
+            // Pages that are never written take no memory.
+            self.digests.reserve_exact(MAX_ENTRIES);
         }
-        starts.resize(ranges + 1, digests.len() as u32);
-        Ok(Self { sorted: digests, starts })
+        for (place, digest) in found {
+            self.starts.resize((place / self.width) as usize + 1, self.digests.len() as u32);
+            self.digests.push(digest);
+        }
+        Ok(())
     }
 
-    /// The PUT that gave this content to this target, if its row had `outputs` of them in all.
-    pub fn find(&self, key: RowKey, outputs: usize, target: Target, content_hash: u64) -> Option<OpId> {
-        let wanted = digest(key, outputs, target, content_hash);
-        let range = range_of(wanted, self.starts.len() - 1);
-        let near = &self.sorted[self.starts[range] as usize..self.starts[range + 1] as usize];
-        near.iter().find(|(digest, _)| *digest == wanted).map(|(_, op)| *op)
+    pub fn covers(&self, key: RowKey) -> bool {
+        Some(key) < self.next
+    }
+
+    /// Whether the row's entry is plain, and has just these outputs. It must be [covered](Self::covers).
+    pub fn holds<'a>(&self, key: RowKey, outputs: impl Iterator<Item = (Target<'a>, u64)>) -> bool {
+        let start_of = |range: usize| self.starts.get(range).map_or(self.digests.len(), |start| *start as usize);
+        let range = (place(key) / self.width) as usize;
+        let near = &self.digests[start_of(range)..start_of(range + 1)];
+        let mut digest = RowDigest::new(key);
+        outputs.for_each(|(target, content_hash)| digest.add(target, content_hash));
+        near.contains(&digest.finish())
     }
 }
 
-fn range_of(digest: u64, ranges: usize) -> usize {
-    ((u128::from(digest) * ranges as u128) >> 64) as usize
+/// The first 32 bits of the row's hash.
+fn place(key: RowKey) -> u64 {
+    u64::from((key.0 >> 64) as u32)
 }
 
 /// The key and the content's hash are keyed already.
-fn digest(key: RowKey, outputs: usize, target: Target, content_hash: u64) -> u64 {
-    let row = [key.0 as u64, content_hash, outputs as u64, target.lookup.into()].map(u64::to_le_bytes);
-    let parts = [row.as_flattened(), target.bucket.as_bytes(), target.table.as_bytes(), target.id.as_bytes()];
-    parts.iter().fold(0, |seed, part| xxh3_64_with_seed(part, seed))
+struct RowDigest(u64);
+
+impl RowDigest {
+    fn new(key: RowKey) -> Self {
+        Self(key.0 as u64)
+    }
+
+    fn add(&mut self, target: Target, content_hash: u64) {
+        let content = [content_hash, target.lookup.into()].map(u64::to_le_bytes);
+        let parts = [content.as_flattened(), target.bucket.as_bytes(), target.table.as_bytes(), target.id.as_bytes()];
+        self.0 = parts.iter().fold(self.0, |seed, part| xxh3_64_with_seed(part, seed));
+    }
+
+    fn finish(self) -> Digest {
+        let [digest @ .., _, _] = self.0.to_le_bytes();
+        digest
+    }
 }

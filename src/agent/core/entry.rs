@@ -7,13 +7,15 @@ use crate::ids::{OpId, RowKey};
 use crate::log::Space;
 
 /// A key is its kind (8 bits), a table's number (24) and the hash of a row's identity (96).
-/// Only the first kind has entries. The others list the rows that need a later visit, so that
+/// The first kind holds the rows' entries. The next two list the rows that need a later visit, so that
 /// finding those takes no scan of the whole table.
 #[derive(Clone, Copy)]
 pub enum KeyKind {
     Row,
     Tombstone,
     Incomplete,
+    /// A list of [`super::unchanged`] rows, as the held bytes of an entry.
+    Unchanged,
 }
 
 impl KeyKind {
@@ -112,6 +114,11 @@ impl<'a> Entry<'a> {
     /// Such an entry is stored only during a copy, as a tombstone: the stream has touched this key.
     pub fn is_empty(&self) -> bool {
         *self == Self { epoch: self.epoch, ..Self::default() }
+    }
+
+    /// It has outputs and nothing else, so that its epoch only says which copy has reached it.
+    pub fn is_plain(&self) -> bool {
+        !self.outputs.is_empty() && *self == Self { epoch: self.epoch, outputs: self.outputs, ..Self::default() }
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use super::rows::{Origin, RowState, Rows};
 use super::saved::{Delta, Progress, SavedTable};
 use super::store::{Halt, Store};
 use super::table::Table;
+use super::unchanged;
 use crate::codec::Malformed;
 use crate::ids::{Lsn, RowKey};
 use crate::postgres::copy_binary::{self, Wire};
@@ -104,9 +105,8 @@ impl Frame {
         origin: Origin,
         store: &mut impl Store,
     ) -> Result<(), Halt> {
-        let last_op = &mut self.progress.last_op;
         self.rows.prepare(table, state);
-        Ok(self.rows.commit(table, (key, &self.stored), state, origin, last_op, store)?)
+        Ok(self.rows.commit(table, (key, &self.stored), state, origin, &mut self.progress.last_op, store)?)
     }
 
     /// Removes the entry that was loaded last from the definitions that its table no longer feeds.
@@ -140,7 +140,8 @@ impl Frame {
 
     pub fn remove_all_rows(&mut self, table: &mut Table, store: &mut impl Store) -> Result<(), Halt> {
         self.sweep(table, KeyKind::Row, |_| true, store)?;
-        self.sweep(table, KeyKind::Tombstone, |_| true, store)
+        self.sweep(table, KeyKind::Tombstone, |_| true, store)?;
+        unchanged::forget(0..unchanged::PARTS, table, self, store)
     }
 
     /// Visits the rows of a COPY of the table's layout, which is binary if there are `wires`.

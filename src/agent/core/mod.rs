@@ -40,9 +40,11 @@ mod saved;
 mod schema;
 mod store;
 mod stream;
+mod sweep;
 mod table;
 mod table_problems;
 mod tables;
+mod unchanged;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -534,7 +536,7 @@ impl Core {
                         let all_found = reread::apply(table, found, frame, store)?;
                         return Ok((!all_found).then_some("a row that the stream sent could not be read"));
                     }
-                    Task::Sweep(from) => copy::sweep(table, from, frame, requests, store)?,
+                    Task::Sweep(from) => sweep::step(table, from, frame, requests, store)?,
                 }
                 Ok(None)
             })?;

@@ -54,6 +54,9 @@ pub enum RowState<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Stream,
+    /// A chunk of a copy.
+    Chunk,
+    /// Any other part of a copy.
     Read,
     /// A read has filled in a streamed version, which is no newer for that: a refresh must still replace it.
     Reread,
@@ -63,6 +66,8 @@ pub struct Rows {
     pub ops: Ops,
     pub evaluation_errors: u64,
     pub oversized_rows: u64,
+    /// The rows of this chunk whose entries were left in their earlier epoch, for [`super::unchanged`].
+    pub unchanged: Vec<RowKey>,
     /// The keys that the stream has written during a copy. It spares a first copy nearly all lookups.
     touched: Option<Filter>,
     hasher: SipHasher13,
@@ -79,6 +84,7 @@ impl Rows {
         let hasher = SipHasher13::new_with_key(secret);
         Self {
             ops: Ops { floor: OpId(0), in_lineage },
+            unchanged: Vec::new(),
             touched: None,
             evaluation_errors: 0,
             oversized_rows: 0,
@@ -116,11 +122,6 @@ impl Rows {
         self.touched.as_ref().is_some_and(|touched| touched.may_hold(key.0 as u64))
     }
 
-    /// From now on [`Self::may_be_touched`] also knows the keys that are renewed.
-    pub fn track_writes(&mut self) {
-        self.touched.get_or_insert_with(|| Filter::with_room_for(TOUCHED_KEYS));
-    }
-
     /// Applies the rules to a row, for [`Self::commit`].
     pub fn prepare(&mut self, table: &mut Table, state: RowState) {
         self.produced.clear();
@@ -140,17 +141,13 @@ impl Rows {
         }
     }
 
-    /// Gives as much of the prepared row's stored entry as matters, if its outputs are as they were.
-    pub fn recall(&mut self, key: RowKey, digests: &Digests, stored: &mut Vec<u8>) -> bool {
-        let count = self.produced.sorted().count();
-        self.outputs.clear();
-        for (target, _, content_hash) in self.produced.sorted() {
-            let Some(op) = digests.find(key, count, target, content_hash) else { return false };
-            Output { target, op, content_hash }.write(&mut self.outputs);
-        }
-        stored.clear();
-        Entry { outputs: &self.outputs, ..Entry::default() }.write(stored);
-        count > 0
+    /// Notes the prepared row as unchanged, if its digest shows that.
+    pub fn recognise(&mut self, key: RowKey, digests: &Digests) -> bool {
+        let is_unchanged = self.held.is_empty()
+            && self.produced.oversized.is_empty()
+            && digests.holds(key, self.produced.sorted().map(|(target, _, content_hash)| (target, content_hash)));
+        self.unchanged.extend(is_unchanged.then_some(key));
+        is_unchanged
     }
 
     /// Replaces the entry `stored` (empty if there is none) by that of `state`, which was prepared last.
@@ -165,9 +162,6 @@ impl Rows {
     ) -> Result<(), Malformed> {
         let old = Entry::read(stored)?;
         let epoch = if origin == Origin::Reread { old.epoch } else { table.state.epoch };
-        if !stored.is_empty() && old.epoch != epoch {
-            table.unreached = table.unreached.map(|sum| sum.wrapping_sub(key.0));
-        }
         let mut new = Entry { epoch, ..Entry::default() };
         self.outputs.clear();
         match state {
@@ -184,6 +178,10 @@ impl Rows {
         let oversized = !self.produced.oversized.is_empty();
         let new = Entry { oversized, outputs: &self.outputs, held: &self.held, ..new };
 
+        if origin == Origin::Chunk && new.is_plain() && old == (Entry { epoch: old.epoch, ..new }) {
+            self.unchanged.push(key);
+            return Ok(());
+        }
         if new.incomplete.is_some() != old.incomplete.is_some() {
             store.set(KeyKind::Incomplete.of(key), new.incomplete.map(|_| &[][..]));
             table.count(|state| &mut state.incomplete, new.incomplete.is_some());
@@ -228,7 +226,6 @@ impl Rows {
         self.outputs.clear();
         while let Some(mut output) = Output::read_next(&mut reader)? {
             if output.op == op {
-                self.touched.iter_mut().for_each(|touched| touched.add(key.0 as u64));
                 output.op = self.ops.put(last_op, key, &output, data, Some(&output), store);
             }
             output.write(&mut self.outputs);

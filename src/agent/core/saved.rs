@@ -110,6 +110,8 @@ pub struct TableState {
     /// The epoch of the first copy. During that one, the index has no earlier entries.
     pub first_epoch: Option<u32>,
     pub rows_copied: u64,
+    /// How many [parts](super::unchanged::PARTS) of its keys this copy's sweep has passed.
+    pub parts_swept: u16,
     /// Rows that wait for a re-read, and how many of those only to be checked.
     pub incomplete: u64,
     pub unproven: u64,

@@ -18,7 +18,7 @@ use super::saved::{Inherited, NewColumns, SavedPhase, SavedTable, TableState};
 use super::store::{Halt, Store};
 use super::table::Table;
 use super::tables::Tables;
-use super::{copy, table_problems};
+use super::{copy, sweep, table_problems};
 use crate::ids::{ColumnId, Lsn};
 use crate::postgres::Snapshot;
 use crate::postgres::catalog::{Catalog, TableShape};
@@ -254,7 +254,7 @@ impl Schema {
         }
         match table.state.inherited {
             Some(Inherited::Backfill) => copy::want_refresh(table, "the rules take more from it".into()),
-            Some(Inherited::Prune) if table.is_live() => copy::begin_sweep(table, requests),
+            Some(Inherited::Prune) if table.is_live() => sweep::begin(table, requests),
             _ => {}
         }
     }

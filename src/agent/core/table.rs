@@ -35,9 +35,6 @@ pub struct Table {
     /// Asked for, and not yet applied.
     pub chunks_in_flight: Vec<ChunkRead>,
     pub is_rereading: bool,
-    /// In a second copy, the sum of the keys whose entries are still of an earlier epoch, if that is known. Keys
-    /// are secret hashes, so it comes to 0 only when there are none, and the copy then needs no sweep.
-    pub unreached: Option<u128>,
     /// Of the latest Relation message, once a change has needed them.
     pub positions: Option<Positions>,
     /// From this size on, the index holds a row's values. We see only the layout's columns, so a
@@ -85,15 +82,15 @@ pub struct Chunks {
     pub span: u64,
     /// A read has been too wide.
     pub is_wide: bool,
-    /// In a second copy that checkpoints wait for, from its first chunk on.
-    pub digests: Option<Digests>,
+    /// They stay empty in a first copy.
+    pub digests: Digests,
     pub pristine: bool,
 }
 
 impl Chunks {
     pub fn new(end: u64, remaining: Vec<Range<u64>>, pristine: bool) -> Self {
         let unread = remaining.iter().cloned().collect();
-        Self { end, unread, remaining, span: u64::MAX, is_wide: false, digests: None, pristine }
+        Self { end, unread, remaining, span: u64::MAX, is_wide: false, digests: Digests::default(), pristine }
     }
 }
 
@@ -121,7 +118,6 @@ impl Table {
             dirty: false,
             chunks_in_flight: Vec::new(),
             is_rereading: false,
-            unreached: None,
             positions: None,
             toastable_row_bytes: TOASTABLE_ROW_BYTES,
             rows_estimated: 0,
@@ -168,7 +164,8 @@ impl Table {
         !matches!(self.phase, Phase::Due | Phase::Beginning | Phase::Live)
     }
 
-    /// Whether the entry is the row's version as of the stream's last change to it.
+    /// Whether the entry is known to be the row's version as of the stream's last change to it. A plain one
+    /// that a copy found unchanged is not, but has no values or count to be trusted for.
     pub fn trusts(&self, entry: &Entry) -> bool {
         entry.epoch >= self.state.trusted_epoch
     }
@@ -192,7 +189,6 @@ impl Table {
     fn begin_epoch(&mut self, phase: Phase) {
         self.epoch = Arc::new(TableEpoch { number: self.state.epoch, layout: self.state.layout.clone() });
         (self.chunks_in_flight, self.is_rereading, self.positions) = (Vec::new(), false, None);
-        self.unreached = None;
         self.enter(phase);
     }
 

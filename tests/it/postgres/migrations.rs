@@ -329,6 +329,29 @@ fn after_a_lost_slot_clients_get_only_the_rows_that_differ() {
     });
 }
 
+/// It takes many chunks, and more than one step of the sweep.
+#[test]
+fn a_second_copy_of_a_large_table_finds_just_the_rows_that_differ() {
+    let setup = format!(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT g, 1 FROM generate_series(1, 50000) g;
+         {CLOCK} {PUBLISH_ALL}"
+    );
+    let chunks = json!({"slotcar": {"copy_chunk_bytes": 65536}});
+    let mut rig = Rig::start(&setup, &streams(&QUERIES), |service| service.config(chunks));
+    // In the second round, most entries are two copies old.
+    for round in 0..2 {
+        let before = rig.client.mirrors(&rig.sql, "t").ops_of("t");
+        rig.stop();
+        rig.sql.drop_slots();
+        rig.sql.run(&format!(
+            "DELETE FROM t WHERE id % 1000 = 1 + {round}; UPDATE t SET n = 2 WHERE id % 1000 = 3 + {round};
+             UPDATE t SET n = 0 WHERE id % 1000 = 5 + {round}; INSERT INTO t VALUES (-1000 * {round}, 1)"
+        ));
+        rig.start_again();
+        assert_eq!(rig.client.mirrors(&rig.sql, "t").ops_of("t") - before, 3 * 50 + 1);
+    }
+}
+
 #[test]
 fn after_a_promotion_without_the_slot_clients_get_only_the_rows_that_differ() {
     let app = App::start();
