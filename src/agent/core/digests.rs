@@ -4,8 +4,8 @@
 //! its own order keeps a hash of each entry in memory instead. It runs ahead only as fast as unchanged
 //! rows turn up, so a copy that changes them all pays nothing for it.
 //!
-//! Invariant: a digest is of a plain entry of an earlier epoch. Only the stream gives that other outputs, and
-//! then the copy has no say about its row.
+//! Invariant: a digest is of a plain entry of an earlier epoch. Only the stream can change that entry's
+//! outputs, and the copy then leaves the row alone.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -34,7 +34,7 @@ pub struct Digests {
     digests: Vec<Digest>,
     /// Where those of each range of keys start.
     starts: Vec<u32>,
-    /// Of a range, in [`place`]s.
+    /// How many [`place`]s a range spans.
     width: u64,
     entries_read: usize,
     /// Where the pass goes on.

@@ -124,8 +124,9 @@ impl Merge<'_, '_> {
         // What the copied blocks hold is whatever of the input was not read.
         if let Some(input) = input.filter(|input| input.ops > read.ops) {
             let (checksum, ops) = (input.checksum.wrapping_sub(read.checksum), input.ops - read.ops);
-            self.out.count_copied(Totals { checksum, ops, live: input.live - live, clears: false, ..input });
-            live = input.live;
+            let puts = input.live.saturating_sub(live).max(0);
+            self.out.count_copied(Totals { checksum, ops, live: puts, clears: false, ..input });
+            live += puts;
         }
         debug_assert!(input.is_none_or(|input| input.live == live));
 
@@ -143,7 +144,7 @@ impl Merge<'_, '_> {
         self.note_if_crowded(hash, key, totals, written.ops - live as u64)
     }
 
-    /// With `live` as the number of their live PUTs. `None` if some of their ops are to be left out.
+    /// The parts' totals, with `live` as the number of their live PUTs. `None` if some of their ops are to be left out.
     fn totals_if_whole(&self, parts: &[BucketPart], kills_across: i64) -> Option<Totals> {
         let totals = parts.iter().try_fold(Totals::default(), |totals, part| match part {
             BucketPart::Sealed(_, entry) if entry.totals.first > self.after => Some(totals.then(entry.totals)),

@@ -105,7 +105,8 @@ impl<'a> SegmentWriter<'a> {
         Ok(())
     }
 
-    /// Takes the next ops as they are stored, if they fill a block of a fair size. They are yet to be counted.
+    /// Takes the next ops as they are stored, if they fill a block of a fair size, and says whether it did.
+    /// The caller counts them.
     pub fn copy_block(&mut self, segment: &Segment, extent: &Extent) -> Result<bool, LogError> {
         let is_large = extent.bytes.len() >= 2 * self.small_bytes();
         let stored = is_large.then(|| segment.stored_block(extent.block)).transpose()?;

@@ -9,7 +9,7 @@ publication AS (
 named AS (
     SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
-      -- The first test only spares most tables the second, which goes through every entry.
+      -- A table that is named exactly is found by hash, and skips the scan of every entry.
       AND ((n.nspname::text COLLATE "default", c.relname::text COLLATE "default") IN (SELECT * FROM unnest($2, $3))
            OR EXISTS (SELECT FROM unnest($2, $3) AS p(schema, name)
                       WHERE starts_with(n.nspname, p.schema) AND starts_with(c.relname, p.name)))
