@@ -338,9 +338,10 @@ fn a_second_copy_of_a_large_table_finds_just_the_rows_that_differ() {
     );
     let chunks = json!({"slotcar": {"copy_chunk_bytes": 65536}});
     let mut rig = Rig::start(&setup, &streams(&QUERIES), |service| service.config(chunks));
+    let ops_sent = |rig: &Rig| rig.client.mirrors_query(&rig.sql, "t", QUERIES[0]).ops_of("t");
     // In the second round, most entries are two copies old.
     for round in 0..2 {
-        let before = rig.client.mirrors(&rig.sql, "t").ops_of("t");
+        let before = ops_sent(&rig);
         rig.stop();
         rig.sql.drop_slots();
         rig.sql.run(&format!(
@@ -348,7 +349,7 @@ fn a_second_copy_of_a_large_table_finds_just_the_rows_that_differ() {
              UPDATE t SET n = 0 WHERE id % 1000 = 5 + {round}; INSERT INTO t VALUES (-1000 * {round}, 1)"
         ));
         rig.start_again();
-        assert_eq!(rig.client.mirrors(&rig.sql, "t").ops_of("t") - before, 3 * 50 + 1);
+        assert_eq!(ops_sent(&rig) - before, 3 * 50 + 1);
     }
 }
 
